@@ -228,7 +228,7 @@ impl Keeper<'_> {
     }
 
     fn start(&mut self, id: CallId, request: &chock_wire::Call) -> Result<Call> {
-        self.refresher.as_ref().map(Refresher::refresh).transpose()?;
+        self.refresher.as_ref().map(|refresher| refresher.refresh(!self.calls.is_empty())).transpose()?;
         // What went wrong while the sandbox was idle may be long past, so this call tries for itself.
         if !self.has_one_call {
             self.vacancy = self.vacancy.take().and_then(|opened| opened.ok()?.if_alive()).map(Ok);

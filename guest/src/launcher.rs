@@ -8,10 +8,12 @@ use chock_confine::identity::Identity;
 use chock_confine::outer;
 use chock_policy::Trace;
 use chock_wire::{Setup, ToKeeper, packet};
+use rustix::process::Signal;
 
 use crate::control::Control;
 use crate::failure::{Doing, Result};
 use crate::keeper;
+use crate::news::News;
 use crate::refresh;
 use crate::streams::Streams;
 use crate::trace;
@@ -41,12 +43,15 @@ pub(crate) fn launch(control: &mut Control, setup: &Setup, identity: Identity, l
     };
     let _held = tracer.as_mut().map(|tracer| trace::refuse_hidden_files(tracer, &setup.plan)).transpose()?;
     let cgroup = Cgroup::create(&setup.plan.limits)?;
+    let news = matches!(control.streams, Streams::Vsock).then(News::open).transpose();
+    let news = news.doing("guest", "open the shares")?;
     let line = (identity.privileged && !setup.has_one_call).then(packet::pair).transpose();
     let (own_end, keepers_end) = line.doing("keeper", "create a socket pair")?.unzip();
     let keeper =
         outer::fork(identity, || keeper::run(control, setup, identity, &cgroup, tracer.as_mut(), keepers_end))?;
-    // If this fails, the keeper finds the socket closed, and refuses its calls.
-    _ = own_end.map(|keeper| refresh::serve(&keeper));
+    if refresh::serve(&keeper, own_end, news).is_err() {
+        keeper.signal(Signal::KILL);
+    }
     _ = keeper.watch_over();
     Ok(())
 }

@@ -15,6 +15,7 @@ pub mod launcher;
 mod memory;
 mod names;
 mod network;
+mod news;
 mod refresh;
 mod steward;
 mod streams;

@@ -2,24 +2,29 @@
 //!
 //! An overlay remembers what it found under a name, and that it found nothing, whatever the host does later. Reconfiguring
 //! it, with no option at all, makes it forget the names that are not in use. That takes the privilege of whoever mounted
-//! it, so a keeper that has given root up asks its launcher.
+//! it, so a keeper that has given root up asks its launcher. A guest's launcher hears what the host has changed, and
+//! leaves the names alone while that is nothing.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
+use chock_confine::process::Child;
 use chock_policy::plan::{Content, Plan};
 use chock_wire::packet;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::retry_on_intr;
 use rustix::mount::{FsPickFlags, fsconfig_reconfigure, fspick};
 
 use crate::failure::{Doing, Result};
+use crate::news::News;
 
 const LAYER: &str = "mounts";
-const ASKED: &[u8] = &[1];
+const SHOWN: &[u8] = &[1];
+/// Half of the second by which a running call may lag.
+const NEWS_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
 
 pub(crate) enum Refresher {
     Itself(Vec<OwnedFd>),
@@ -39,13 +44,13 @@ impl Refresher {
         let overlays = overlays.collect::<rustix::io::Result<Vec<_>>>().doing(LAYER, "open the project's overlay")?;
         let Some(launcher) = launcher.filter(|_| !overlays.is_empty()) else { return Ok(Self::Itself(overlays)) };
         let overlays: Vec<_> = overlays.iter().map(AsFd::as_fd).collect();
-        packet::send(&launcher, ASKED, &overlays).doing(LAYER, "show the launcher the project's overlay")?;
+        packet::send(&launcher, SHOWN, &overlays).doing(LAYER, "show the launcher the project's overlay")?;
         Ok(Self::Launcher(launcher))
     }
 
-    pub(crate) fn refresh(&self) -> Result<()> {
+    pub(crate) fn refresh(&self, calls_are_running: bool) -> Result<()> {
         let ask = |launcher| {
-            packet::send(launcher, ASKED, &[])?;
+            packet::send(launcher, &[calls_are_running.into()], &[])?;
             match *packet::receive(launcher, &mut [0])?.0 {
                 [0] => Ok(()),
                 [errno] => Err(io::Error::from_raw_os_error(errno.into())),
@@ -60,26 +65,65 @@ impl Refresher {
     }
 }
 
-/// The launcher's side. It returns when the keeper has no more to ask, or a signal that ends the sandbox is pending.
-pub(crate) fn serve(keeper: &OwnedFd) -> io::Result<()> {
+/// The launcher's side.
+struct Server {
+    news: Option<News>,
+    /// Only the first packet, sent before any call ran, chooses what root works on.
+    overlays: Option<Vec<OwnedFd>>,
+    has_old_names: bool,
+}
+
+impl Server {
+    fn catch_up(&mut self) -> io::Result<()> {
+        let heard = self.news.as_ref().map_or(Ok(true), News::catch_up);
+        self.has_old_names |= !matches!(heard, Ok(false));
+        heard.map(drop)
+    }
+
+    fn refresh(&mut self, calls_are_running: bool) -> io::Result<()> {
+        self.catch_up()?;
+        if self.has_old_names {
+            forget_names(self.overlays.as_deref().unwrap_or_default())?;
+            // Those that a call is using have stayed.
+            self.has_old_names = calls_are_running;
+        }
+        Ok(())
+    }
+
+    /// Says whether the keeper may ask again.
+    fn answer(&mut self, line: &OwnedFd) -> io::Result<bool> {
+        match packet::receive(line, &mut [0])? {
+            ([], _) => return Ok(false),
+            (_, shown) if self.overlays.is_none() => self.overlays = Some(shown),
+            (asked, _) => {
+                let errno = self.refresh(asked != [0]).map_or_else(|error| error.raw_os_error(), |()| Some(0));
+                packet::send(line, &[errno.and_then(|errno| errno.try_into().ok()).unwrap_or(u8::MAX)], &[])?;
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// Returns when there is no more to do for the keeper, or a signal that ends the sandbox is pending.
+pub(crate) fn serve(keeper: &Child, mut line: Option<OwnedFd>, news: Option<News>) -> io::Result<()> {
+    if line.is_none() && news.is_none() {
+        return Ok(());
+    }
     let mut ending = SigSet::all();
     [Signal::SIGCHLD, Signal::SIGPIPE, Signal::SIGCONT].into_iter().for_each(|harmless| ending.remove(harmless));
     let signals = SignalFd::with_flags(&ending, SfdFlags::SFD_CLOEXEC)?;
-    // Only the first packet, sent before any call ran, chooses what root works on.
-    let mut overlays: Option<Vec<OwnedFd>> = None;
+    let interval = news.as_ref().map(|_| &NEWS_INTERVAL);
+    let mut server = Server { news, overlays: None, has_old_names: true };
     loop {
-        let mut polled = [PollFd::new(&signals, PollFlags::IN), PollFd::new(keeper, PollFlags::IN)];
-        retry_on_intr(|| poll(&mut polled, None))?;
-        if !polled[0].revents().is_empty() {
-            return Ok(());
-        }
-        match (packet::receive(keeper, &mut [0])?, &overlays) {
-            (([], _), _) => return Ok(()),
-            ((_, shown), None) => overlays = Some(shown),
-            (_, Some(overlays)) => {
-                let errno = forget_names(overlays).err().map_or(0, Errno::raw_os_error);
-                packet::send(keeper, &[errno.try_into().unwrap_or(u8::MAX)], &[])?;
-            }
+        let watched = [signals.as_fd(), keeper.as_fd()].into_iter().chain(line.as_ref().map(AsFd::as_fd));
+        let mut polled: Vec<_> = watched.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)).collect();
+        retry_on_intr(|| poll(&mut polled, interval))?;
+        match polled.iter().position(|it| !it.revents().is_empty()) {
+            Some(0 | 1) => return Ok(()),
+            // After a failure the keeper finds the line closed, and refuses its calls.
+            Some(_) => line = line.filter(|line| server.answer(line).unwrap_or(false)),
+            // The next call meets the same error, and reports it.
+            None => _ = server.catch_up(),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::saving::Saved;
@@ -52,6 +53,8 @@ pub enum Start {
 pub struct Shares {
     /// A directory whose entry `i`, in decimal, is share `i`: a directory or a regular file.
     pub root: OwnedFd,
+    /// The same directory by name, which is all that inotify takes.
+    pub root_path: PathBuf,
     pub list: Vec<Share>,
     /// Files that cannot be opened, under whatever name or in whichever share they appear.
     pub withheld: Vec<OwnedFd>,
@@ -75,6 +78,11 @@ impl Share {
     pub const LONG_CACHE: Duration = Duration::from_secs(300);
     /// For files that someone may be editing.
     pub const SHORT_CACHE: Duration = Duration::from_secs(1);
+
+    /// Whether the guest can ask for [`news`](crate::news) of it.
+    pub(crate) fn is_watched(&self) -> bool {
+        self.by_name && !self.writable && self.cache < Self::LONG_CACHE
+    }
 }
 
 /// A system call or an `ioctl` request that [`Machine::run`](crate::Machine::run) makes.

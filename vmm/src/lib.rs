@@ -27,6 +27,7 @@ mod vsock;
 
 pub use config::{Config, MAX_VCPUS, Needed, Share, Shares, Start};
 pub use error::{Error, Fault};
+pub use fs::news;
 pub use machine::{Machine, Stop};
 pub use platform::{IOCTLS, SAVING_IOCTLS, SAVING_SYSCALLS, SYSCALLS, probe};
 pub use saving::{Extents, PageMap, Saved, Saver, free_unused, rewind_disk};

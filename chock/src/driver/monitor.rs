@@ -20,6 +20,12 @@ use super::shares::Shares;
 /// The first module to refuse ends the chain, and the eBPF program is the line behind Landlock.
 const LSM_ORDER: &str = "lsm=landlock,bpf";
 
+// The guest and the monitor share no crate.
+const _: () = {
+    use {chock_vmm::news as told, chock_wire::news as heard};
+    assert!(told::REPLY_BYTES == heard::REPLY_BYTES && told::MORE == heard::MORE && told::NAMES == heard::NAMES);
+};
+
 /// All that a guest knows before it is sent its plan.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Shape {
@@ -127,7 +133,14 @@ fn run(
         disk: Some(disk.into()),
         console: console.into(),
         link,
-        shares: chock_vmm::Shares { root, list, withheld, uid: identity.inside.uid, gid: identity.inside.gid },
+        shares: chock_vmm::Shares {
+            root,
+            root_path: "/".into(),
+            list,
+            withheld,
+            uid: identity.inside.uid,
+            gid: identity.inside.gid,
+        },
     })
     .map_err(|error| match error {
         chock_vmm::Error::Unusable { .. } => Failure { layer: "kvm".into(), ..failure(error) },

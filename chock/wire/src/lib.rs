@@ -9,6 +9,7 @@ pub mod changes;
 mod channel;
 pub mod link;
 mod message;
+pub mod news;
 pub mod packet;
 pub mod steward;
 

@@ -15,7 +15,8 @@ const NAMES: &[&str] =
 pub fn shares(tree: &Tree, writable: &[bool]) -> Shares {
     let share = |&writable: &bool| Share { writable, cache: Share::SHORT_CACHE, by_name: !writable };
     let list = writable.iter().map(share).collect();
-    Shares { root: File::open(tree.path("shares")).unwrap().into(), list, withheld: Vec::new(), uid: 1, gid: 1 }
+    let root_path = tree.path("shares");
+    Shares { root: File::open(&root_path).unwrap().into(), root_path, list, withheld: Vec::new(), uid: 1, gid: 1 }
 }
 
 pub fn file_requests(data: &[u8]) {
@@ -23,6 +24,7 @@ pub fn file_requests(data: &[u8]) {
     std::os::unix::fs::symlink("../2", tree.path("shares/1/link")).unwrap();
     let before = tree.describe_except(&["shares/1"]);
     let (mut input, mut client) = (Input(data), FileClient::new(shares(&tree, &[false, true])));
+    client.news();
     for path in ["0/file", "1/directory/file", "1/link"] {
         client.walk(path).unwrap();
     }

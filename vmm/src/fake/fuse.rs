@@ -5,7 +5,7 @@ use rustix::io::{Errno, Result};
 use vm_memory::ByteValued;
 
 use super::Guest;
-use crate::Shares;
+use crate::{Shares, news};
 
 pub const ROOT: u64 = ROOT_ID;
 const REQUEST_QUEUE: usize = 1;
@@ -140,6 +140,21 @@ impl FileClient {
     pub fn rename(&mut self, from: (u64, &str), to: (u64, &str), flags: u32) -> Result<()> {
         let body = Rename2In { newdir: to.0, flags, padding: 0 };
         self.request(Opcode::Rename2 as u32, from.0, body.as_slice(), &[from.1, to.1]).map(drop)
+    }
+
+    /// All the paths that the host has changed, and whether names may have come or gone.
+    pub fn news(&mut self) -> (Vec<String>, bool) {
+        let (mut paths, mut results) = (Vec::new(), 0);
+        loop {
+            let reply = self.request(Opcode::Ioctl as u32, ROOT, IoctlIn::default().as_slice(), &[]).unwrap();
+            let IoctlOut { result, .. } = decode(&reply);
+            let told = String::from_utf8_lossy(&reply[size_of::<IoctlOut>()..]);
+            paths.extend(told.split_terminator('\0').map(String::from));
+            results |= result;
+            if result & news::MORE == 0 {
+                return (paths, results & news::NAMES != 0);
+            }
+        }
     }
 
     /// A whole directory with its attributes, a page at a time.

@@ -19,7 +19,7 @@ pub use self::fuse::{FileClient, Listed, ROOT};
 use crate::block::Block;
 use crate::entropy::Entropy;
 use crate::fs::FileServer;
-pub use crate::fs::{MAX_CACHED, MAX_PINNED};
+pub use crate::fs::{MAX_CACHED, MAX_PINNED, MAX_WATCHES};
 use crate::memory::{self, Memory};
 use crate::signal::Signal;
 use crate::virtio::{Device, Next, Transport};

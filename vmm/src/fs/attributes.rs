@@ -1,5 +1,6 @@
 //! A file's attributes: as the host has them, and as the guest is shown them.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::AsFd;
 
 use fuse_backend_rs::abi::fuse_abi::Attr;
@@ -27,6 +28,8 @@ pub(super) struct Version {
     pub birth: (i64, u32),
     /// Its size and time of modification, by which the guest tells that its cached pages are out of date.
     pub stamp: (u64, i64, u32),
+    /// A hash of its mode, links and time of change, which stands for all else.
+    pub rest: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -72,7 +75,17 @@ impl Status {
 
     pub fn version(&self) -> Version {
         let Statx { stx_ino: inode, stx_btime: born, stx_mtime: modified, stx_size: size, .. } = self.0;
-        Version { inode, birth: (born.tv_sec, born.tv_nsec), stamp: (size, modified.tv_sec, modified.tv_nsec) }
+        let Statx { stx_mode: mode, stx_nlink: links, stx_ctime: changed, .. } = self.0;
+        let mut hasher = DefaultHasher::new();
+        (mode, links, changed.tv_sec, changed.tv_nsec).hash(&mut hasher);
+        let [a, b, c, d, ..] = hasher.finish().to_le_bytes();
+        let (birth, stamp) = ((born.tv_sec, born.tv_nsec), (size, modified.tv_sec, modified.tv_nsec));
+        Version { inode, birth, stamp, rest: u32::from_le_bytes([a, b, c, d]) }
+    }
+
+    /// Whether a file can change through a name in another directory.
+    pub fn has_other_names(&self) -> bool {
+        !self.identity().is_directory() && (self.0.stx_nlink > 1 || self.is_mount_root())
     }
 
     /// Fails unless this is still the file that the guest means.
@@ -94,7 +107,7 @@ pub(super) fn is_device(kind: u32) -> bool {
     kind == libc::S_IFCHR || kind == libc::S_IFBLK
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub(super) struct Presenter {
     pub uid: u32,
     pub gid: u32,

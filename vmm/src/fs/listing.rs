@@ -25,6 +25,7 @@ impl Tree {
         if id == ROOT {
             return self.list_shares(offset, referenced, add);
         }
+        self.watch(id);
         let directory = self.directory(id)?;
         let device = self.table.get(id)?.key.identity.device;
         let listing = self.file(id, false)?.try_clone()?;

@@ -5,15 +5,17 @@ mod changes;
 mod descriptors;
 mod listing;
 mod name;
+pub mod news;
 mod protocol;
 mod replica;
 mod resolve;
 mod table;
 mod tree;
+mod watch;
 
 use std::sync::{Arc, Mutex};
 
-use fuse_backend_rs::abi::fuse_abi::{InHeader, InitOut, Opcode, OutHeader};
+use fuse_backend_rs::abi::fuse_abi::{InHeader, InitOut, IoctlOut, Opcode, OutHeader};
 use fuse_backend_rs::api::server::Server;
 use fuse_backend_rs::transport::{Reader, VirtioFsWriter};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
@@ -22,7 +24,9 @@ use vm_memory::ByteValued;
 pub use self::descriptors::{MAX_CACHED, MAX_PINNED};
 use self::protocol::Protocol;
 use self::replica::Replica;
+use self::table::ROOT;
 use self::tree::Tree;
+pub use self::watch::MAX_WATCHES;
 use crate::bus::lock;
 use crate::config::Shares;
 use crate::error::{During, Error, Fault};
@@ -54,6 +58,10 @@ impl FileServer {
     fn answer(&self, chain: &Chain<'_>, memory: &Memory) -> Result<usize, Fault> {
         let mut request = InHeader::default();
         chain.read(0, request.as_mut_slice())?;
+        let has_room_for_news = chain.writable().len() >= size_of::<(OutHeader, IoctlOut)>() + news::REPLY_BYTES;
+        if request.opcode == Opcode::Ioctl as u32 && request.nodeid == ROOT && has_room_for_news {
+            return self.tell_news(request.unique, chain);
+        }
         let replica = self.replica.of(chain).ok_or(Fault::BrokenChain)?;
         let reader = Reader::from_descriptor_chain(memory, replica.clone()).map_err(|_| Fault::OutOfRange)?;
         let writer = VirtioFsWriter::new(memory, replica).map_err(|_| Fault::OutOfRange)?;
@@ -70,6 +78,15 @@ impl FileServer {
         let reply = OutHeader { len: 16, error, unique: request.unique };
         // Some requests come with no room for a reply.
         Ok(chain.write(0, reply.as_slice()).map_or(0, |()| size_of::<OutHeader>()))
+    }
+
+    /// fuse-backend-rs can answer an `ioctl` only with bytes that outlive the request.
+    fn tell_news(&self, unique: u64, chain: &Chain<'_>) -> Result<usize, Fault> {
+        let (paths, result) = lock(&self.tree).tell();
+        let written = size_of::<(OutHeader, IoctlOut)>() + paths.len();
+        let header = OutHeader { len: written.try_into().map_err(|_| Fault::OversizedChain)?, error: 0, unique };
+        let reply = [header.as_slice(), IoctlOut { result, ..IoctlOut::default() }.as_slice(), &paths].concat();
+        chain.write(0, &reply).map(|()| written)
     }
 }
 

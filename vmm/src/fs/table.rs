@@ -1,12 +1,13 @@
 //! The inode table: for each node that the guest knows, which file it is and where it was seen. It is plain data.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
 use super::attributes::{ANY_INODE, Identity, Version};
 use super::name::Name;
+use super::watch::Watch;
 
 pub(super) type NodeId = u64;
 pub(super) const ROOT: NodeId = fuse_backend_rs::abi::fuse_abi::ROOT_ID;
@@ -15,7 +16,7 @@ pub(super) const ROOT: NodeId = fuse_backend_rs::abi::fuse_abi::ROOT_ID;
 const MAX_PLACES: usize = 8;
 const MAX_DEPTH: usize = 4096;
 // What an entry costs, with the maps' own overhead.
-const NODE_BYTES: u64 = 288;
+const NODE_BYTES: u64 = 320;
 const PLACE_BYTES: u64 = 48;
 
 /// The same file is a different node in another share or under another mount, where other rules may apply to it.
@@ -50,6 +51,10 @@ pub(super) struct Node {
     lookups: u64,
     /// The places that name this node as their parent.
     children: u64,
+    /// The guest may hold older attributes, and has yet to be told so.
+    is_outdated: bool,
+    #[serde(skip)]
+    watch: Watch,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -79,11 +84,63 @@ impl Table {
         self.by_key.get(key).copied()
     }
 
+    pub fn ids(&self) -> impl Iterator<Item = NodeId> {
+        self.nodes.keys().copied()
+    }
+
+    pub fn is_directory(&self, id: NodeId) -> bool {
+        self.get(id).is_ok_and(|node| node.key.identity.is_directory())
+    }
+
+    /// Where a node was seen last.
+    pub fn place(&self, id: NodeId) -> Option<&Place> {
+        self.nodes.get(&id)?.places.last()
+    }
+
+    pub fn parent(&self, id: NodeId) -> Option<NodeId> {
+        self.place(id).map(|place| place.parent)
+    }
+
+    /// A node, then the directories above it.
+    pub fn lineage(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        std::iter::successors(Some(id), |id| self.parent(*id)).take(MAX_DEPTH)
+    }
+
+    /// The nodes in each of these directories.
+    pub fn children(&self, directories: BTreeSet<NodeId>) -> BTreeMap<NodeId, Vec<NodeId>> {
+        let mut found: BTreeMap<_, _> = directories.into_iter().map(|id| (id, Vec::new())).collect();
+        for (id, node) in &self.nodes {
+            node.places.last().and_then(|place| found.get_mut(&place.parent)).into_iter().for_each(|it| it.push(*id));
+        }
+        found
+    }
+
+    pub fn watch(&self, id: NodeId) -> Watch {
+        self.get(id).map_or(Watch::Refused, |node| node.watch)
+    }
+
+    pub fn set_watch(&mut self, id: NodeId, watch: Watch) {
+        self.nodes.entry(id).and_modify(|node| node.watch = watch);
+    }
+
+    /// Whether this is what the last lookup found.
+    pub fn shows(&self, id: NodeId, version: Version) -> bool {
+        self.get(id).is_ok_and(|node| node.version == version)
+    }
+
+    pub fn set_outdated(&mut self, id: NodeId, is_outdated: bool) {
+        self.nodes.entry(id).and_modify(|node| node.is_outdated = is_outdated);
+    }
+
+    pub fn next_outdated(&self, from: NodeId) -> Option<NodeId> {
+        self.nodes.range(from..).find(|(_, node)| node.is_outdated).map(|(id, _)| *id)
+    }
+
     pub fn check_room(&self) -> Result<()> {
         if self.bytes < self.max_bytes { Ok(()) } else { Err(Errno::NFILE) }
     }
 
-    /// The names from the root down to a directory.
+    /// The names from the root down to a node.
     pub fn path(&self, mut id: NodeId) -> Result<Vec<&Name>> {
         let mut names = Vec::new();
         while id != ROOT {
@@ -120,7 +177,15 @@ impl Table {
             self.by_key.insert(key, self.last_id);
             self.last_id
         });
-        let node = Node { key, version, places: Vec::new(), lookups: 0, children: 0 };
+        let node = Node {
+            key,
+            version,
+            places: Vec::new(),
+            lookups: 0,
+            children: 0,
+            is_outdated: false,
+            watch: Watch::Untried,
+        };
         let node = self.nodes.entry(id).or_insert(node);
         (node.lookups, node.version) = (node.lookups + 1, version);
         self.add_place(id, place);

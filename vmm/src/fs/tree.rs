@@ -13,7 +13,9 @@ use rustix::io::{Errno, Result};
 use super::attributes::{ANY_INODE, Identity, Presenter, Status};
 use super::descriptors::Descriptors;
 use super::name::Name;
+use super::news::News;
 use super::table::{Key, NodeId, Place, ROOT, Table};
+use super::watch::Watcher;
 use crate::config::{Share, Shares};
 
 /// The list of shares never changes.
@@ -27,14 +29,16 @@ pub(super) struct Tree {
     pub table: Table,
     pub descriptors: Descriptors,
     pub presenter: Presenter,
+    pub news: News,
 }
 
 impl Tree {
-    pub fn new(Shares { root, list, withheld, uid, gid }: Shares, max_table_bytes: u64) -> Result<Self> {
+    pub fn new(Shares { root, root_path, list, withheld, uid, gid }: Shares, max_table_bytes: u64) -> Result<Self> {
         let withheld =
             withheld.into_iter().map(|file| Ok((Status::of(&file)?.identity(), file))).collect::<Result<_>>()?;
         let (table, presenter) = (Table::new(max_table_bytes), Presenter::new(uid, gid));
-        Ok(Self { root, shares: list, withheld, table, descriptors: Descriptors::default(), presenter })
+        let news = News::new(Watcher::new(root_path, list.iter().any(Share::is_watched)));
+        Ok(Self { root, shares: list, withheld, table, descriptors: Descriptors::default(), presenter, news })
     }
 
     pub fn clear(&mut self) {
@@ -60,8 +64,10 @@ impl Tree {
             return Ok(Key { share: place.name.share_index().ok_or(Errno::NOENT)?, mount: 0, identity });
         }
         let parent = self.table.get(place.parent)?.key;
-        let is_by_name = self.share(place.parent)?.by_name && (identity.is_regular() || identity.is_directory());
-        let identity = if is_by_name { Identity { inode: ANY_INODE, ..identity } } else { identity };
+        let is_by_name = self.share(place.parent)?.by_name;
+        // The guest never reads a link twice, so another link must be another node.
+        let follows_name = is_by_name && (identity.is_regular() || identity.is_directory());
+        let identity = if follows_name { Identity { inode: ANY_INODE, ..identity } } else { identity };
         if !status.is_mount_root() && !is_by_name {
             return Ok(Key { identity, ..parent });
         }
@@ -76,14 +82,26 @@ impl Tree {
         let key = self.key(&place, &status)?;
         let share = *self.shares.get(key.share).ok_or(Errno::NOENT)?;
         let attr = self.presenter.show_entry(&status, directory, &place.name, share.writable).into();
-        let entry_timeout = if place.parent == ROOT { ROOT_CACHE } else { share.cache };
-        let inode = self.table.remember(key, status.version(), place)?;
+        let entry_timeout = if place.parent == ROOT { ROOT_CACHE } else { self.name_lifetimes(place.parent, share).0 };
+        let version = status.version();
+        // The guest may not take this answer in, as when a listing has no room for it.
+        if let Some(known) = self.table.find(&key).filter(|&id| share.is_watched() && !self.table.shows(id, version)) {
+            self.table.set_outdated(known, true);
+            self.news.has_outdated = true;
+        }
+        let inode = self.table.remember(key, version, place)?;
         self.descriptors.unpin(inode);
         if share.by_name {
             // The name may lead to another file by now.
             self.descriptors.close(inode);
         }
-        Ok(Entry { inode, attr, attr_timeout: share.cache, entry_timeout, ..Entry::default() })
+        Ok(Entry {
+            inode,
+            attr,
+            attr_timeout: self.attribute_lifetime(inode, &status, share),
+            entry_timeout,
+            ..Entry::default()
+        })
     }
 
     pub fn enter_share(&mut self, index: usize) -> Result<Entry> {
@@ -95,10 +113,12 @@ impl Tree {
         if place.parent == ROOT {
             return self.enter_share(place.name.share_index().ok_or(Errno::NOENT)?);
         }
-        let (directory, share) = (self.directory(place.parent)?, self.share(place.parent)?);
+        let parent = place.parent;
+        self.watch(parent);
+        let (directory, share) = (self.directory(parent)?, self.share(parent)?);
         match self.enter(directory, place) {
             // Node 0 lets the guest remember that there is no such file. Compilers ask for many.
-            Err(Errno::NOENT) => Ok(Entry { entry_timeout: share.cache, ..Entry::default() }),
+            Err(Errno::NOENT) => Ok(Entry { entry_timeout: self.name_lifetimes(parent, share).1, ..Entry::default() }),
             found => found,
         }
     }
@@ -114,17 +134,20 @@ impl Tree {
             return Ok((self.presenter.root(), ROOT_CACHE));
         }
         let share = self.share(id)?;
-        let shown = match self.locate(id) {
+        self.watch(self.witness(id));
+        Ok(match self.locate(id) {
             Ok(found) => {
                 if share.by_name {
                     self.descriptors.close(id);
                 }
-                self.presenter.show_entry(&found.status, found.directory, &found.name, share.writable)
+                let lifetime = self.attribute_lifetime(id, &found.status, share);
+                (self.presenter.show_entry(&found.status, found.directory, &found.name, share.writable), lifetime)
             }
             // A file that has lost its name may still be open.
-            Err(errno) => self.presenter.show(&Status::of(self.descriptors.get(id, false).ok_or(errno)?)?),
-        };
-        Ok((shown, share.cache))
+            Err(errno) => {
+                (self.presenter.show(&Status::of(self.descriptors.get(id, false).ok_or(errno)?)?), share.cache)
+            }
+        })
     }
 
     pub fn read_link(&self, id: NodeId) -> Result<Vec<u8>> {

@@ -16,7 +16,7 @@ const fn syscall(number: libc::c_long, constant: &'static str, reason: &'static 
 /// The filter must also answer `clone3` with `ENOSYS`, hold `clone` to threads and `ioctl` to [`IOCTLS`].
 pub const SYSCALLS: &[Needed] = syscalls! {
     SYS_ioctl: "run a vCPU",
-    SYS_read: "clear an eventfd",
+    SYS_read: "clear an eventfd; hear of changes to the project",
     SYS_write: "raise an interrupt; write the serial log",
     SYS_ppoll: "wait for the guest or the link",
     SYS_close: "close a shared file or a stream",
@@ -40,6 +40,7 @@ pub const SYSCALLS: &[Needed] = syscalls! {
     SYS_statx: "read a file's attributes and identity",
     SYS_faccessat: "find whether the host would refuse a file",
     SYS_fstatfs: "report a share's free space",
+    SYS_inotify_add_watch: "watch a directory of the project",
     SYS_getdents64: "list a directory",
     SYS_lseek: "resume a listing; find holes",
     SYS_readlinkat: "read a symbolic link",

@@ -34,7 +34,14 @@ pub fn main(memory_mib: &str, vcpus: &str) -> Result<()> {
         disk: Some(writable("disk")?),
         console: io::stdout().as_fd().try_clone_to_owned()?.into(),
         link: io::stdin().as_fd().try_clone_to_owned()?,
-        shares: Shares { root: File::open("shares")?.into(), list, withheld: Vec::new(), uid: OWNER, gid: OWNER },
+        shares: Shares {
+            root: File::open("shares")?.into(),
+            root_path: "shares".into(),
+            list,
+            withheld: Vec::new(),
+            uid: OWNER,
+            gid: OWNER,
+        },
     };
     if geteuid().is_root() {
         setgroups(&[])?;

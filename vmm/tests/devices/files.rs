@@ -40,7 +40,15 @@ impl Host {
         let (fixed, live) = (Share::LONG_CACHE, Share::SHORT_CACHE);
         let list = [(false, fixed), (true, live), (true, live), (true, live)];
         let list = list.map(|(writable, cache)| Share { writable, cache, by_name: false }).into();
-        Shares { root: File::open(self.path("root")).unwrap().into(), list, withheld: Vec::new(), uid: 1234, gid: 5678 }
+        let root_path = self.path("root");
+        Shares {
+            root: File::open(&root_path).unwrap().into(),
+            root_path,
+            list,
+            withheld: Vec::new(),
+            uid: 1234,
+            gid: 5678,
+        }
     }
 
     pub fn client(&self) -> FileClient {

@@ -5,6 +5,7 @@ mod files;
 mod floods;
 mod heap;
 mod hostile_files;
+mod news;
 mod noise;
 mod transport;
 mod vsock;

@@ -1,4 +1,4 @@
-//! Mount attributes, the Landlock version, the loopback device and the random generator.
+//! Mount attributes, the Landlock version, the loopback device, the random generator and the guest's file server.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -71,4 +71,12 @@ pub fn reseed_kernel(device: &impl AsRawFd, seed: &[u8; 32]) -> io::Result<()> {
     checked(unsafe { libc::ioctl(device.as_raw_fd(), ADD_ENTROPY, &raw const entropy) }.into())?;
     // SAFETY: this request takes no argument.
     checked(unsafe { libc::ioctl(device.as_raw_fd(), RESEED) }.into()).map(drop)
+}
+
+/// An `ioctl` on a FUSE filesystem that only reads. Returns the server's result.
+pub fn ask_file_server<const BYTES: usize>(file: BorrowedFd<'_>, reply: &mut [u8; BYTES]) -> io::Result<i32> {
+    let request = const { libc::_IOR::<[u8; BYTES]>(0xc4, 1) };
+    // SAFETY: the request carries the size of `reply`, and FUSE writes no more than that.
+    let result = unsafe { libc::ioctl(file.as_raw_fd(), request, reply.as_mut_ptr()) };
+    checked(result.into()).map(|_| result)
 }

@@ -8,8 +8,8 @@ mod seccomp;
 
 use std::io;
 
-pub use kernel::reseed_kernel;
 pub(crate) use kernel::{allow_devices, landlock_abi, raise_loopback, set_mount_attributes};
+pub use kernel::{ask_file_server, reseed_kernel};
 pub(crate) use process::clone;
 pub use process::{
     block_signals, close_all_except, close_on_exec_from, exit, restore_default_actions, unblock_signals,
