@@ -9,10 +9,10 @@ use rustix::io::Errno;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
-use crate::bus::lock;
 use crate::error::{During, Error, Fault};
+use crate::lock::lock;
 use crate::memory::Memory;
-use crate::saving::{DiskWrites, PAGE_BYTES};
+use crate::pages::{DiskWrites, PAGE_BYTES};
 use crate::virtio::{Chain, Device, Model, Next, Queue};
 
 const SECTOR: u64 = 512;

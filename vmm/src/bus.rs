@@ -5,7 +5,7 @@
 
 use std::convert::Infallible;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -15,17 +15,13 @@ use vm_memory::{Bytes, GuestAddress};
 
 use crate::console::{Console, SerialRegisters};
 use crate::error::{During, Error, Fault};
+use crate::lock::lock;
 use crate::memory::{self, Memory};
 use crate::signal::Signal;
 use crate::virtio::{Device, Next, REGISTER_BYTES, Transport, TransportState};
 
 pub(crate) const SLOT_BYTES: u32 = 4096;
 const _: () = assert!(REGISTER_BYTES <= SLOT_BYTES as usize);
-
-/// A panic ends the machine, so a poisoned lock is only ever taken on the way out.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub(crate) struct Slot {
     pub name: &'static str,

@@ -9,8 +9,8 @@ use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, Trigger};
 
 use crate::error::{During, Error};
-use crate::machine::Stop;
 use crate::signal::Signal;
+use crate::stop::Stop;
 
 const MAX_LOG_BYTES: usize = 1 << 20;
 const MAX_LINE_BYTES: usize = 512;

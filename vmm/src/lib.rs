@@ -1,7 +1,7 @@
 //! Chock's virtual machine monitor: a machine with no firmware, no PCI and no network device.
 //!
 //! [`Machine::new`] takes descriptors and builds everything. The caller then confines the process to [`SYSCALLS`] and
-//! [`IOCTLS`], and calls [`Machine::run`]. The guest, its kernel included, is assumed to be hostile.
+//! [`IOCTLS`], and calls [`Machine::run_serving`]. The guest, its kernel included, is assumed to be hostile.
 
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)]
 
@@ -14,13 +14,16 @@ mod entropy;
 mod error;
 pub mod fake;
 mod fs;
+mod lock;
 mod machine;
 mod memory;
+mod pages;
 #[cfg_attr(target_arch = "x86_64", path = "kvm/mod.rs")]
 #[cfg_attr(not(target_arch = "x86_64"), path = "unsupported.rs")]
 mod platform;
 mod saving;
 mod signal;
+mod stop;
 mod sys;
 mod virtio;
 mod vsock;
@@ -28,6 +31,17 @@ mod vsock;
 pub use config::{Config, MAX_VCPUS, Needed, Share, Shares, Start};
 pub use error::{Error, Fault};
 pub use fs::news;
-pub use machine::{Machine, Stop};
+pub use machine::Machine;
+pub use pages::{Extents, free_unused, rewind_disk};
 pub use platform::{IOCTLS, SAVING_IOCTLS, SAVING_SYSCALLS, SYSCALLS, probe};
-pub use saving::{Extents, PageMap, Saved, Saver, free_unused, rewind_disk};
+pub use saving::{PageMap, Saved, Saver};
+pub use stop::Stop;
+
+/// The system calls that a monitor's filter must allow, as number, name and reason, and the `ioctl` requests.
+pub fn needs(can_save: bool) -> (Vec<(i64, &'static str, &'static str)>, Vec<u32>) {
+    let needed = |always: &'static [Needed], to_save: &'static [Needed]| {
+        always.iter().chain(to_save.iter().filter(move |_| can_save))
+    };
+    let calls = needed(SYSCALLS, SAVING_SYSCALLS).map(|call| (call.number.into(), call.name, call.reason));
+    (calls.collect(), needed(IOCTLS, SAVING_IOCTLS).map(|request| request.number).collect())
+}

@@ -1,6 +1,5 @@
 //! The machine: how it is put together, and the threads that run it.
 
-use std::fmt;
 use std::ops::ControlFlow;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,15 +10,18 @@ use rustix::io::retry_on_intr;
 
 use crate::balloon::Balloon;
 use crate::block::Block;
-use crate::bus::{Bus, lock};
+use crate::bus::Bus;
 use crate::config::{Config, MAX_VCPUS, Start};
 use crate::console::Console;
 use crate::entropy::Entropy;
 use crate::error::{During, Error};
 use crate::fs::FileServer;
+use crate::lock::lock;
+use crate::pages::{Extents, PageSet};
 use crate::platform::{self, Vm};
-use crate::saving::{Extents, PageSet, Saved, Saver};
+use crate::saving::{Saved, Saver};
 use crate::signal::Signal;
+use crate::stop::Stop;
 use crate::virtio::{Device, Next};
 use crate::vsock::Vsock;
 use crate::{memory, sys};
@@ -30,29 +32,6 @@ const MAX_MEMORY: u64 = 1 << 40;
 const STACK_BYTES: usize = 512 << 10;
 /// Enough turns to empty a queue that is no longer being filled.
 const FINAL_TURNS: usize = 4;
-
-/// How a run ended, when the monitor itself did not fail.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    Reboot,
-    /// The guest halted, or tried to power off.
-    Halt,
-    Panic,
-    TripleFault,
-    LinkClosed,
-}
-
-impl fmt::Display for Stop {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Reboot => "the guest rebooted",
-            Self::Halt => "the guest halted",
-            Self::Panic => "the guest's kernel panicked",
-            Self::TripleFault => "the guest's kernel crashed with a triple fault",
-            Self::LinkClosed => "the supervisor closed the link",
-        })
-    }
-}
 
 pub struct Machine {
     saver: Saver,

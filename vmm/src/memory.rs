@@ -12,7 +12,7 @@ use vm_memory::bitmap::AtomicBitmap;
 use vm_memory::{Bytes, GuestAddress, GuestMemory, GuestMemoryMmap, GuestMemoryRegion, MmapRegion};
 
 use crate::error::{During, Error};
-use crate::saving::{Extents, GRANULE_PAGES, PAGE_BYTES, PageSet, bytes_of};
+use crate::pages::{Extents, GRANULE_PAGES, PAGE_BYTES, PageSet, bytes_of};
 
 /// Half of the usual limit on a process's mappings. Beyond it, saved pages are read instead.
 const MAX_MAPPINGS: usize = 16 * 1024;

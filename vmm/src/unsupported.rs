@@ -8,7 +8,7 @@ use vm_memory::GuestAddress;
 
 use crate::bus::Bus;
 use crate::memory::Memory;
-use crate::saving::PageSet;
+use crate::pages::PageSet;
 use crate::signal::Signal;
 use crate::{Error, Needed, Stop};
 

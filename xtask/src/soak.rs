@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::lab::{Lab, Program, host_runs_guests};
 use crate::process::Run;
@@ -18,6 +18,7 @@ pub struct Arguments {
 pub fn main(arguments: &Arguments) -> Result<u8> {
     let workspace = Workspace::find()?;
     let words = [arguments.filter.as_str().into(), "--test-threads=1".into()];
+    let mut has_run = false;
     for test in workspace.build_executables("test", &["soak".into()])? {
         for place in ["host", "lab"] {
             let variables = [("CHOCK_TEST_SOAK", "long"), ("CHOCK_TEST_SLOW", "1"), ("CHOCK_TEST_PLACE", place)];
@@ -36,7 +37,9 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
                 crate::image::ensure()?;
             }
             command().run()?;
+            has_run = true;
         }
     }
+    ensure!(has_run, "no case's name contains `{}`; leave the filter out to run them all", arguments.filter);
     Ok(0)
 }

@@ -9,9 +9,7 @@ use chock_confine::identity::Identity;
 use chock_confine::seccomp::Table;
 use chock_confine::{jail, outer};
 use chock_guest::init::{ARGUMENT, EARLY_TRACER};
-use chock_vmm::{
-    Config, IOCTLS, Machine, Needed, SAVING_IOCTLS, SAVING_SYSCALLS, SYSCALLS, Saved, Saver, Share, Start,
-};
+use chock_vmm::{Config, Machine, Saved, Saver, Share, Start};
 use chock_wire::{Failure, packet};
 use serde::{Deserialize, Serialize};
 
@@ -61,12 +59,8 @@ fn jail_failure(error: chock_confine::Error) -> Failure {
 }
 
 pub fn filter(can_save: bool) -> Table {
-    let needed = |always: &'static [Needed], to_save: &'static [Needed]| {
-        always.iter().chain(to_save.iter().filter(move |_| can_save))
-    };
-    let calls = needed(SYSCALLS, SAVING_SYSCALLS).map(|call| (call.number.into(), call.name, call.reason));
-    let requests = needed(IOCTLS, SAVING_IOCTLS).map(|request| request.number);
-    Table::for_monitor(&calls.collect::<Vec<_>>(), &requests.collect::<Vec<_>>())
+    let (calls, requests) = chock_vmm::needs(can_save);
+    Table::for_monitor(&calls, &requests)
 }
 
 /// Forks the monitor and waits for it. The descriptors are the order, the report socket, the link, KVM, the disk and the

@@ -57,9 +57,10 @@ pub fn main(words: &[String]) -> Result<u8> {
     })
 }
 
+/// The wider of the two, which a monitor has if it can take checkpoints.
 fn filter() -> Table {
-    let calls: Vec<_> = chock_vmm::SYSCALLS.iter().map(|call| (call.number.into(), call.name, call.reason)).collect();
-    Table::for_monitor(&calls, &chock_vmm::IOCTLS.iter().map(|request| request.number).collect::<Vec<_>>())
+    let (calls, requests) = chock_vmm::needs(true);
+    Table::for_monitor(&calls, &requests)
 }
 
 fn shares(site: &Site) -> Vec<Node> {

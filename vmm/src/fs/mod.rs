@@ -27,9 +27,9 @@ use self::replica::Replica;
 use self::table::ROOT;
 use self::tree::Tree;
 pub use self::watch::MAX_WATCHES;
-use crate::bus::lock;
 use crate::config::Shares;
 use crate::error::{During, Error, Fault};
+use crate::lock::lock;
 use crate::memory::Memory;
 use crate::virtio::{Chain, Device, MAX_CHAIN_DESCRIPTORS, Model, Next, Queue};
 

@@ -18,7 +18,7 @@ use super::listing::Add;
 use super::name::Name;
 use super::table::{NodeId, Place, ROOT};
 use super::tree::Tree;
-use crate::bus::lock;
+use crate::lock::lock;
 
 type Handle = u64;
 

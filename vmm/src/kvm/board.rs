@@ -12,10 +12,10 @@ use vm_memory::{GuestAddress, GuestMemory, GuestMemoryRegion};
 
 use super::Vcpu;
 use super::registers::Registers;
-use crate::bus::lock;
 use crate::error::{During, Error};
+use crate::lock::lock;
 use crate::memory::Memory;
-use crate::saving::{PAGE_BYTES, PageSet};
+use crate::pages::{PAGE_BYTES, PageSet};
 
 const CHIPS: [u32; 3] = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];
 /// Before Linux 6.7, KVM takes a counter within a second of a new vCPU's for a request to keep that one.

@@ -8,10 +8,11 @@ use vm_memory::GuestAddress;
 
 use super::kick::Kick;
 use super::{Board, boot, layout, registers};
-use crate::bus::{Bus, lock};
+use crate::bus::Bus;
 use crate::error::{During, Error};
-use crate::machine::Stop;
+use crate::lock::lock;
 use crate::memory::Memory;
+use crate::stop::Stop;
 
 /// All that exists of the keyboard controller is its reset line.
 const KEYBOARD_COMMAND_PORT: u16 = 0x64;

@@ -9,18 +9,16 @@ use std::os::fd::OwnedFd;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown};
-use serde::{Deserialize, Serialize};
 
 use super::credit::{Credit, Violation};
 use super::packet::*;
 
 const BOTH: u32 = NO_RECEIVE | NO_SEND;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub(super) struct Connection {
     ports: Ports,
     /// Absent until the supervisor answers.
-    #[serde(skip)]
     socket: Option<OwnedFd>,
     credit: Credit,
     held: VecDeque<u8>,

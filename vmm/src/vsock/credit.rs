@@ -2,8 +2,6 @@
 
 use std::collections::VecDeque;
 
-use serde::{Deserialize, Serialize};
-
 use super::packet::Header;
 
 /// Linux also charges each unread packet's bookkeeping to the window, and resets a connection that overruns it. So
@@ -15,7 +13,7 @@ const MAX_UNREAD_PACKETS: u32 = 256;
 #[derive(Debug)]
 pub(super) struct Violation;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub(super) struct Credit {
     /// How much the monitor will hold for the host.
     window: u32,

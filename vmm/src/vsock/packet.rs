@@ -85,7 +85,7 @@ impl Header {
 }
 
 /// What tells one connection from another.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Ports {
     pub guest: u32,
     pub host: u32,

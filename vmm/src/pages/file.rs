@@ -27,7 +27,7 @@ pub(crate) fn bytes_of(pages: u64) -> usize {
 }
 
 /// Adds the `changed` pages to `file`, but for each group of `granule` that is all zeros. `read` takes a byte offset.
-pub(super) fn store(
+pub(crate) fn store(
     file: &File,
     changed: &[Range<u64>],
     granule: u64,
@@ -59,7 +59,7 @@ pub(super) fn store(
 }
 
 /// A disk may end within a page.
-pub(super) fn read_disk(disk: &File, length: u64, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+pub(crate) fn read_disk(disk: &File, length: u64, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
     let present = usize::try_from(length.saturating_sub(offset)).unwrap_or(usize::MAX).min(buffer.len());
     let (present, beyond) = buffer.split_at_mut(present);
     beyond.fill(0);
@@ -67,7 +67,7 @@ pub(super) fn read_disk(disk: &File, length: u64, offset: u64, buffer: &mut [u8]
 }
 
 /// The pages of a sparse file that are not holes.
-pub(super) fn allocated(file: &File) -> io::Result<Vec<Range<u64>>> {
+pub(crate) fn allocated(file: &File) -> io::Result<Vec<Range<u64>>> {
     let (mut ranges, mut end) = (Vec::new(), 0);
     loop {
         let start = match seek(file, SeekFrom::Data(end)) {

@@ -1,34 +1,20 @@
 //! Saving a running machine. The first save stores what the guest has touched, and each later one what it has written
 //! since.
 
-mod extents;
-mod page_set;
-mod pages;
-
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use vm_memory::{Bytes, GuestAddress};
 
-pub use self::extents::Extents;
-use self::extents::united;
-pub(crate) use self::page_set::PageSet;
-pub(crate) use self::pages::bytes_of;
-pub use self::pages::{free_unused, rewind_disk};
-use crate::bus::{Bus, BusState, lock};
+use crate::bus::{Bus, BusState};
 use crate::error::{During, Error};
+use crate::lock::lock;
 use crate::memory::{self, Memory};
+use crate::pages::{DiskWrites, Extents, GRANULE_PAGES, PageSet, file as pages, united};
 use crate::platform::{Board, BoardState};
-
-pub(crate) const PAGE_BYTES: u64 = 4096;
-/// The first save keeps zero pages that lie among others, so that it can be mapped in few pieces.
-pub(crate) const GRANULE_PAGES: u64 = 16;
-
-/// The pages of the disk that were written since the last save. `None` before the first.
-pub(crate) type DiskWrites = Arc<Mutex<Option<PageSet>>>;
 
 /// Where a saved machine's memory and disk are in its file of pages.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
