@@ -62,7 +62,7 @@ pub fn spawn(role: Role, descriptors: &[BorrowedFd<'_>]) -> Result<OwnedFd> {
     // A spawner that failed to start has left its reason in the socket.
     _ = packet::send(socket, &[role as u8], descriptors);
     let mut received = packet::receive(socket, &mut answer).map(|(text, pidfd)| (text.to_vec(), pidfd));
-    if received.is_err() {
+    if received.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionReset) {
         received = packet::receive(socket, &mut answer).map(|(text, pidfd)| (text.to_vec(), pidfd));
     }
     match received.map_err(|error| failed(&error))? {

@@ -68,6 +68,11 @@ fn calls_run_from_many_threads(driver: &str) -> Result<()> {
 
     let refused = sandbox.command("true").current_dir(project.path().join("../missing")).status();
     ensure!(refused.is_err_and(|error| error.kind() == ErrorKind::Layer));
+    let in_directory = |name: String| sandbox.command("true").current_dir(name).status().err().context("it ran");
+    ensure!(in_directory("d/".repeat(10_000))?.to_string().contains("over 4095 bytes"));
+    // Short enough for the kernel, and far longer once it is quoted.
+    let quoted = in_directory("\x1b".repeat(3900))?.to_string();
+    ensure!(quoted.starts_with("cannot enter") && quoted.contains("too long"), "{quoted}");
     ensure!(sandbox.command("a\0b").status().is_err_and(|error| error.to_string().contains("NUL")));
     let mut left = sandbox.command("sleep").arg("600").spawn()?;
     sandbox.stop()?;

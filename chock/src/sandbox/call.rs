@@ -17,6 +17,8 @@ use crate::exit::Exit;
 
 /// More than the kernel takes for one exec.
 const MAX_ARGUMENT_BYTES: usize = 8 << 20;
+/// With its NUL, the longest path that the kernel takes.
+const PATH_MAX: usize = 4096;
 /// A call can cause any number of notes, and a person reads them.
 pub const MAX_NOTES: usize = 16;
 
@@ -79,6 +81,8 @@ fn check(call: &Call) -> Result<()> {
         "an argument or variable holds a NUL byte"
     } else if call.environment.iter().any(|(name, _)| name.is_empty() || name.as_bytes().contains(&b'=')) {
         "a variable's name is empty or holds `=`"
+    } else if call.directory.len() >= PATH_MAX {
+        "the path of its directory is over 4095 bytes; name a shorter one"
     } else if texts().map(|text| text.len() + size_of::<usize>()).sum::<usize>() > MAX_ARGUMENT_BYTES {
         "its arguments and variables are over 8 MiB; pass the data on standard input"
     } else {

@@ -26,7 +26,7 @@ pub fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> 
     Ok(())
 }
 
-/// One packet from a trusted process. It is empty when that process has gone.
+/// One packet from a trusted process. It is empty when that process has gone, and an error if it does not fit.
 pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<(&[u8], Vec<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -41,5 +41,24 @@ pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<(&[u8], Vec<O
     if received.flags.contains(ReturnFlags::CTRUNC) {
         return Err(rustix::io::Errno::MFILE.into());
     }
+    if received.flags.contains(ReturnFlags::TRUNC) {
+        return Err(rustix::io::Errno::MSGSIZE.into());
+    }
     Ok((buffer.get(..received.bytes).unwrap_or_default(), descriptors))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_packet_that_does_not_fit_is_an_error_and_the_next_is_whole() {
+        let (one, other) = pair().unwrap();
+        [&b"longer"[..], b"fits"].iter().for_each(|bytes| send(&one, bytes, &[]).unwrap());
+        assert_eq!(
+            receive(&other, &mut [0; 4]).unwrap_err().raw_os_error(),
+            Some(rustix::io::Errno::MSGSIZE.raw_os_error())
+        );
+        assert_eq!(receive(&other, &mut [0; 4]).unwrap().0, b"fits");
+    }
 }

@@ -37,7 +37,7 @@ pub fn run(handshake: &OwnedFd, profile: &Profile) -> i32 {
             status
         }
         Err(fatal) => {
-            _ = handshake::send(handshake, &Report::Failed(fatal.0));
+            _ = handshake::send(handshake, &Report::from(fatal));
             REFUSED
         }
     }

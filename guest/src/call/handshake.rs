@@ -9,7 +9,11 @@ use chock_wire::{Failure, How, packet};
 use rustix::net::SendFlags;
 use serde::{Deserialize, Serialize};
 
+use crate::failure::Fatal;
+
 const MAX_REPORT_BYTES: usize = 16 * 1024;
+/// How much of each end of a long message is kept. It starts with the operation, and ends with the cause.
+const MESSAGE_END_BYTES: usize = 2048;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
@@ -20,6 +24,19 @@ pub enum Report {
     Failed(Failure),
     /// The command has ended, and every other process but PID 1 is gone.
     Ended(How),
+}
+
+impl From<Fatal> for Report {
+    /// The message may quote what a caller gave, so it is cut to fit a packet.
+    fn from(Fatal(mut failure): Fatal) -> Self {
+        let message = &mut failure.message;
+        let start = message.floor_char_boundary(MESSAGE_END_BYTES);
+        let end = message.ceil_char_boundary(message.len().saturating_sub(MESSAGE_END_BYTES));
+        if start < end {
+            message.replace_range(start..end, "...");
+        }
+        Self::Failed(failure)
+    }
 }
 
 /// With a plain `send`, which no tracer takes for the workload's.

@@ -27,7 +27,7 @@ use self::order::Order;
 use self::stdio::Stdio;
 pub use self::vacancy::Vacancy;
 use crate::control::Control;
-use crate::failure::{Doing, Result};
+use crate::failure::{Doing, Fatal, Result};
 use crate::trace::Trace;
 
 /// The command is the first process after the call's PID 1.
@@ -147,7 +147,11 @@ impl Call {
         trace: &mut Trace<'_>,
         control: &mut Control,
     ) -> Result<ControlFlow<()>> {
-        match handshake::receive(&self.handshake).doing("keeper", "hear from a call")? {
+        let report = handshake::receive(&self.handshake).doing("keeper", "hear from a call").unwrap_or_else(|fatal| {
+            self.refuse(fatal);
+            None
+        });
+        match report {
             Some((Report::Confined { pid_namespace }, Some(listener))) => {
                 let listener = Listener::from(listener);
                 listener.wake_in_turn();
@@ -155,9 +159,10 @@ impl Call {
                 trace.watch(self.id, pid_namespace)?;
                 self.give_order();
             }
-            Some((Report::Confined { .. }, None)) => {
-                return Err("it sent no listener").doing("seccomp", "take over a call's filter");
-            }
+            Some((Report::Confined { .. }, None)) => self.refuse(Fatal(Failure {
+                layer: "seccomp".into(),
+                message: "cannot take over a call's filter: it sent no listener".into(),
+            })),
             Some((Report::Failed(failure), _)) => self.refusal = Some(failure),
             Some((Report::Ended(how), _)) => {
                 self.finish(how, around, trace, control)?;
@@ -180,14 +185,19 @@ impl Call {
         Ok(ControlFlow::Continue(()))
     }
 
+    /// Ends this call, and no other, with an error.
+    fn refuse(&mut self, fatal: Fatal) {
+        self.refusal = Some(fatal.0);
+        self.kill();
+    }
+
     fn give_order(&mut self) {
         match self.order.take().map_or(Ok(()), |order| order.send(&self.handshake)) {
             // The call has been killed meanwhile, and the end of the handshake says so next.
             Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {}
             sent => {
                 if let Err(fatal) = sent.doing("process", "pass the command on") {
-                    self.refusal = Some(fatal.0);
-                    self.kill();
+                    self.refuse(fatal);
                 }
             }
         }

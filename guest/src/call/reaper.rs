@@ -15,7 +15,7 @@ use crate::failure::{Doing, Result};
 pub fn run(handshake: &OwnedFd, around: &Surroundings<'_>) -> i32 {
     let report = match start_command(handshake, around).and_then(reap_until) {
         Ok(how) => Report::Ended(how),
-        Err(fatal) => Report::Failed(fatal.0),
+        Err(fatal) => Report::from(fatal),
     };
     i32::from(handshake::send(handshake, &report).is_err())
 }
