@@ -110,6 +110,27 @@ fn a_grant_that_cannot_hold_is_refused_with_its_place(scene: &Scene) -> Result<(
     Ran::of(scene.command(&[], "true").current_dir(&scene.home))?.failed(125, &["home directory"]).map(drop)
 }
 
+fn what_the_host_runs_or_reads_is_out_of_reach(scene: &Scene) -> Result<()> {
+    let mark = scene.top.join("ran");
+    let script = scene.file("bin/token.sh", format!("touch {}; echo user:word", text(&mark)))?;
+    let grant = format!("--write={}", text(&scene.project.join("bin")));
+    for (needed, key) in
+        [("--secret=KEY@a.test", "--secret-from=KEY="), ("--proxy=http://proxy.test:3128", "--proxy-credentials=")]
+    {
+        let (command, file) = (format!("{key}command:sh {}", text(&script)), format!("{key}file:{}", text(&script)));
+        for live in ["--in-place", &grant] {
+            scene.run(&[needed, &command, live], "true")?.failed(125, &["calls could change", "token.sh"])?;
+            chock(scene, &["policy", "check", needed, &command, live])?.failed(125, &["calls could change"])?;
+        }
+        for workspace in ["--workspace=overlay", "--workspace=copy"] {
+            chock(scene, &["policy", "check", needed, &command, workspace])?.ok()?;
+            scene.run(&[needed, &file, workspace], "true")?.failed(125, &["could read the secret's file"])?;
+        }
+    }
+    ensure!(!mark.exists());
+    Ok(())
+}
+
 fn a_project_file_that_is_no_plain_file_is_not_read(scene: &Scene) -> Result<()> {
     let path = scene.project.join("chock.toml");
     std::os::unix::fs::symlink(scene.file("../canary", "token")?, &path)?;
@@ -175,6 +196,7 @@ fn main() -> ExitCode {
             none,
             a_project_file_that_is_no_plain_file_is_not_read,
         ),
+        on(native, "what_the_host_runs_or_reads_is_out_of_reach", none, what_the_host_runs_or_reads_is_out_of_reach),
         on(common::EVERY_RIG, "doctor_passes_and_leaves_nothing", none, doctor_passes_and_leaves_nothing),
         on(native, "doctor_names_what_refuses_namespaces", none, doctor_names_what_refuses_namespaces),
     ];

@@ -5,33 +5,11 @@ use std::io::{self, Read, Seek, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
-use chock_policy::plan::Content;
-use chock_policy::{Approver, Context};
 use rustix::event::PollFlags;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
 
 use super::{MAX_ANSWER_BYTES, Patience};
-use crate::home::resolve;
-use crate::plan::Root;
-use crate::policy::Policy;
-
-/// A call that could rewrite its approver would run on the host. This finds the paths that the line spells out.
-pub fn check_out_of_reach(policy: &Policy, root: &Root) -> crate::Result<()> {
-    let Some((Approver::Command(line), origin)) = policy.settings.approver() else { return Ok(()) };
-    let context = Context { home: policy.home.user.clone(), directory: "/".into() };
-    let words = line.split(|character: char| character.is_whitespace() || "\"'=;|&<>()`".contains(character));
-    let quoted = line.split(['"', '\'']);
-    let named = quoted.chain(words).filter_map(|word| context.path(word).ok());
-    let is_writable = |path: &std::path::PathBuf| matches!(root.holder(path), Some(Content::Writable(_)));
-    match named.flat_map(|path| [resolve(&path), path]).find(is_writable) {
-        None => Ok(()),
-        Some(path) => {
-            let cause = format!("calls could change {}, which the approver uses", path.display());
-            Err(origin.error(cause, "move it out of every `write` grant, and of a project that is in place").into())
-        }
-    }
-}
 
 /// It runs in `/`, so that a relative path picks up nothing of the project.
 fn start(line: &str, question: &[u8]) -> io::Result<Child> {

@@ -14,7 +14,6 @@ use chock_policy::{Approver, Timeout};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
-pub use self::command::check_out_of_reach;
 use crate::error::printable;
 use crate::sandbox::Shared;
 

@@ -3,6 +3,7 @@
 mod environment;
 mod grants;
 mod network;
+mod reach;
 mod system;
 mod toolchains;
 
@@ -83,6 +84,7 @@ impl Resolved {
         let workspace = grants::add(&mut root, policy, layer)?;
         let toolchains = toolchains::add(&mut root, policy, &user.home);
         root.drop_covered();
+        reach::check(policy, &root)?;
         let environment = environment::build(policy, &root, &user, toolchains)?;
         Ok(Self { identity, root, workspace, environment })
     }

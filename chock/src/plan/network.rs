@@ -4,13 +4,11 @@ use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 
 use chock_broker::Broker;
+use chock_policy::Origin;
 use chock_policy::plan::{Class, Content};
-use chock_policy::{Origin, Setting, network};
 
 use super::{Resolved, source};
 use crate::connect::{INNER_DIRECTORY, INNER_EXECUTABLE};
-use crate::error::Result;
-use crate::policy::Policy;
 
 const BUNDLE: &str = "/.chock/authorities.pem";
 const JAVA_BUNDLE: &str = "/.chock/authorities.jks";
@@ -29,28 +27,6 @@ const BUNDLE_VARIABLES: &[&str] = &[
 ];
 
 impl Resolved {
-    /// A secret that calls could read from its file would be no secret.
-    pub fn check_secret_files(&self, policy: &Policy) -> Result<()> {
-        for entry in policy.settings.entries() {
-            let (Setting::SecretFrom(network::SecretFrom { source: network::Source::File(path), .. })
-            | Setting::ProxyCredentials(network::Source::File(path))) = &entry.setting
-            else {
-                continue;
-            };
-            let Ok(real) = path.canonicalize() else { continue };
-            if self
-                .root
-                .iter()
-                .filter_map(|(_, content, _)| content.source())
-                .any(|shown| real.starts_with(&shown.path))
-            {
-                let cause = format!("the sandbox could read the secret's file {}", real.display());
-                return Err(entry.origin.error(cause, "move it out of the project and of every grant").into());
-            }
-        }
-        Ok(())
-    }
-
     pub fn add_network(&mut self, broker: &Broker) {
         let origin = Origin::named("network");
         let resolver = format!("nameserver {}\n", chock_relay::GATEWAY.ip());

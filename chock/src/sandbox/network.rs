@@ -67,8 +67,6 @@ impl std::fmt::Debug for Network {
 impl Network {
     /// Reads the secrets. The spawner has been forked long before, so no process of the sandbox inherits them.
     pub fn open(policy: &Policy, resolved: &mut Resolved) -> Result<Self> {
-        resolved.check_secret_files(policy)?;
-        approval::check_out_of_reach(policy, &resolved.root)?;
         let asks = policy.settings.approver().is_some();
         let rules = policy.settings.network();
         let setup = NetworkSetup {
