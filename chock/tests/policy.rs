@@ -30,6 +30,21 @@ fn a_project_file_narrows_until_it_is_trusted(scene: &Scene) -> Result<()> {
     Ok(())
 }
 
+fn a_project_file_that_names_a_default_gains_nothing(scene: &Scene) -> Result<()> {
+    // A call can raise its own soft limit, so the hard one is what it has.
+    let script = "stat -f -c '%b %S' /tmp; ulimit -Sn $(ulimit -Hn); ulimit -n";
+    let (before, after) = (scene.run(&[], script)?.ok()?, |policy| {
+        scene.file("chock.toml", policy)?;
+        scene.run(&[], script)
+    });
+    let files = before.lines().last().context("no limit")?;
+    for disk in ["16GiB", "5GiB"] {
+        ensure!(after(format!("disk = '{disk}'\nfiles = {files}"))?.failed(0, &["ignoring `disk`,"])?.stdout == before);
+    }
+    ensure!(after("disk = '1GiB'".into())?.ok()?.starts_with("262144 4096\n"));
+    Ok(())
+}
+
 fn show_gives_each_origin(scene: &Scene) -> Result<()> {
     let notes = scene.directory(scene.home.join("notes"))?;
     scene.file(scene.state.join("chock.toml"), "pids = 300\nread = \"~/notes/\"\nenv = [\"KEY=hush\"]\n")?;
@@ -176,6 +191,12 @@ fn main() -> ExitCode {
     let none: &[Need] = &[];
     let cases = [
         on(NATIVE, "a_project_file_narrows_until_it_is_trusted", none, a_project_file_narrows_until_it_is_trusted),
+        on(
+            native,
+            "a_project_file_that_names_a_default_gains_nothing",
+            none,
+            a_project_file_that_names_a_default_gains_nothing,
+        ),
         on(native, "show_gives_each_origin", none, show_gives_each_origin),
         on(
             native,

@@ -53,7 +53,8 @@ impl Policy {
             Setting::Toolchains(on) => !on || self.toolchains(),
             Setting::Debug(on) => !on || self.debug(),
             Setting::Memory(size) => *size <= self.memory().value,
-            Setting::Disk(size) => *size <= self.disk().value,
+            // It sizes the scratch area too, which is never the larger of the two.
+            Setting::Disk(size) => *size <= self.scratch(),
             Setting::Pids(count) => *count <= self.pids().value,
             Setting::Files(count) => *count <= self.files().value,
             Setting::Cpus(cpus) => self.cpus().is_none_or(|limit| *cpus <= limit.value),

@@ -124,6 +124,12 @@ impl Policy {
         limit(all!(self, Disk), Size::mebibytes(16 * 1024))
     }
 
+    /// The most that /tmp and the home directory hold. On the native driver they are memory, so the default is less.
+    pub fn scratch(&self) -> Size {
+        let disk = self.disk();
+        if disk.asked_at.is_none() && self.driver() == Driver::Native { Size::mebibytes(4 * 1024) } else { disk.value }
+    }
+
     pub fn files(&self) -> Limit<'_, u32> {
         limit(all!(self, Files), 65_536)
     }

@@ -36,7 +36,7 @@ const SETTINGS: &[(&str, &str)] = &[
     ("in-place", "false"), ("debug", "true"), ("debug", "false"), ("toolchains", "true"), ("toolchains", "false"),
     ("read", "/r"), ("write", "/w"), ("device", "/dev/kvm"), ("env", "TOKEN"), ("hide", "x"), ("project", "/"),
     ("audit", "/a"), ("name", "n"), ("memory", "1g"), ("memory", "4g"), ("memory", "64g"), ("pids", "5"),
-    ("pids", "50000"), ("cpus", "0.5"), ("cpus", "16"), ("disk", "1g"), ("disk", "1t"), ("files", "64"),
+    ("pids", "50000"), ("cpus", "0.5"), ("cpus", "16"), ("disk", "1g"), ("disk", "16g"), ("disk", "1t"), ("files", "64"),
     ("files", "100000"), ("timeout", "1s"), ("timeout", "1h"), ("allow", "a.test"), ("allow", "*.b.test"),
     ("deny", "a.test"), ("publish", "3000"), ("resolve", "a.test=10.0.0.1"), ("secret", "KEY@a.test"),
     ("proxy", "http://proxy.test:3128"), ("ca-file", "/ca.pem"),
@@ -70,6 +70,7 @@ proptest! {
         prop_assert!(after.in_place() <= before.in_place() && after.debug() <= before.debug());
         prop_assert!(after.toolchains() <= before.toolchains());
         prop_assert!(after.memory().value <= before.memory().value && after.disk().value <= before.disk().value);
+        prop_assert!(after.driver() == Driver::Microvm || after.scratch() <= before.scratch());
         prop_assert!(after.pids().value <= before.pids().value && after.files().value <= before.files().value);
         prop_assert!(before.cpus().is_none_or(|most| after.cpus().is_some_and(|cpus| cpus.value <= most.value)));
         prop_assert!(before.timeout().is_none_or(|most| after.timeout().is_some_and(|timeout| timeout <= most)));

@@ -18,9 +18,6 @@ use chock_policy::{Limit, Origin};
 use crate::error::Result;
 use crate::policy::Policy;
 
-/// The most that /tmp and the home directory hold on the native driver, where they are memory, unless `disk` is set.
-const DEFAULT_SCRATCH_BYTES: u64 = 4 << 30;
-
 /// The private root, by target. Paths sort with each directory before what is in it.
 #[derive(Debug, Default)]
 pub struct Root(BTreeMap<PathBuf, (Content, Origin)>);
@@ -92,7 +89,6 @@ impl Resolved {
     /// The plan for the native driver. The microvm driver derives its own from it.
     pub fn plan(&self, policy: &Policy) -> Plan {
         let settings = &policy.settings;
-        let disk = cap(settings.disk(), |size| size.bytes());
         Plan {
             ids: self.identity.inside,
             nodes: self
@@ -101,13 +97,13 @@ impl Resolved {
                 .map(|(target, content, _)| Node { target: target.into(), content: content.clone() })
                 .collect(),
             withheld: self.workspace.withheld(policy),
-            scratch: Scratch::Memory { bytes: if disk.required { disk.value } else { DEFAULT_SCRATCH_BYTES } },
+            scratch: Scratch::Memory { bytes: settings.scratch().bytes() },
             limits: Limits {
                 memory_bytes: cap(settings.memory(), |size| size.bytes()),
                 pids: cap(settings.pids(), u64::from),
                 cpu_thousandths: settings.cpus().map(|limit| cap(limit, |cpus| cpus.thousandths().into())),
                 open_files: cap(settings.files(), u64::from),
-                file_bytes: disk,
+                file_bytes: cap(settings.disk(), |size| size.bytes()),
             },
             debug: settings.debug(),
         }
