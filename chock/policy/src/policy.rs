@@ -156,6 +156,8 @@ impl Policy {
         Some(match key.name {
             "driver" => Setting::Driver(self.driver()),
             "trace" => Setting::Trace(self.trace()),
+            "boot" => Setting::Boot(self.boot()),
+            "approve-timeout" => Setting::ApproveTimeout(self.approval_timeout()),
             "workspace" => Setting::Workspace(self.workspace()),
             "in-place" => Setting::InPlace(self.in_place()),
             "toolchains" => Setting::Toolchains(self.toolchains()),

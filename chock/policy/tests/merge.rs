@@ -30,6 +30,15 @@ fn an_untrusted_file_narrows_and_the_rest_is_listed() {
     assert_eq!(policy.ignored().iter().map(|entry| entry.key.name).collect::<Vec<_>>(), ["read", "cpus"]);
 }
 
+#[test]
+fn every_key_of_one_value_shows_its_default_unless_it_has_none() {
+    let shown = Policy::default().to_json();
+    let mut missing: Vec<_> =
+        chock_policy::KEYS.iter().map(|key| key.name).filter(|key| shown[key].is_null()).collect();
+    missing.sort_unstable();
+    assert_eq!(missing, ["approve", "audit", "cpus", "name", "project", "proxy", "proxy-credentials", "timeout"]);
+}
+
 #[rustfmt::skip]
 const SETTINGS: &[(&str, &str)] = &[
     ("driver", "native"), ("driver", "microvm"), ("trace", "off"), ("trace", "ebpf"), ("trace", "syscall"), ("in-place", "true"),
