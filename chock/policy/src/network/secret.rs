@@ -55,13 +55,15 @@ impl Source {
         }
     }
 
-    /// The form for logs and messages, without a command's arguments, which may hold a secret.
+    /// The form for logs and messages. Any part of a command but its program may hold a secret, and only a first word
+    /// that the shell takes as it stands is sure to be that.
     pub fn shown(&self) -> String {
+        let is_plain = |word: &&str| word.chars().all(|it| it.is_alphanumeric() || "/._-+~$".contains(it));
         match self {
-            Self::Command(line) => {
-                let program = line.split_whitespace().find(|word| !word.contains('=')).unwrap_or_default();
-                format!("command:{program} ...")
-            }
+            Self::Command(line) => match line.split_ascii_whitespace().next().filter(is_plain) {
+                Some(program) => format!("command:{program} ..."),
+                None => "command:...".into(),
+            },
             other => other.to_string(),
         }
     }

@@ -223,6 +223,17 @@ fn a_stored_policy_keeps_the_network_and_a_shown_one_spells_out_presets_but_not_
 }
 
 #[test]
+fn a_shown_command_has_only_a_program_that_comes_first() {
+    let shown = |line: &str| super::Source::Command(line.into()).shown();
+    assert_eq!(shown("$HOME/bin/get-token hunter2"), "command:$HOME/bin/get-token ...");
+    for line in
+        ["PASS='my hunter2' get", "PASS=my\\ hunter2 get", "PASS=$(echo hunter2) get", "get<<<hunter2", "'get'hunter2"]
+    {
+        assert_eq!(shown(line), "command:...", "{line}");
+    }
+}
+
+#[test]
 fn settings_that_contradict_each_other_are_refused() {
     for (flags, cause) in [
         (&[("allow", "localhost:3000"), ("publish", "3000")][..], "loop"),
