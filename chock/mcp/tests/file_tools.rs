@@ -136,4 +136,6 @@ fn listing_and_searching_leave_out_what_git_ignores() {
     assert_eq!(search("", json!({ "pattern": "absent" })).unwrap(), "[chock: nothing found]\n");
     assert!(search("", json!({ "pattern": "(" })).unwrap_err().contains("unclosed group"));
     assert!(search("", json!({ "pattern": "a", "glob": "[" })).unwrap_err().contains("not a glob"));
+    let huge = json!({ "glob": "?*".repeat(100_000) });
+    assert!(project.tool("list", "", huge).unwrap_err().contains("too complex"));
 }

@@ -164,6 +164,13 @@ impl Pattern {
     }
 }
 
+impl Pattern {
+    /// Unlike a single matcher, a set reports a pattern that is too large to compile. That one matches nothing.
+    pub fn matcher(&self) -> globset::GlobSet {
+        globset::GlobSet::new([&self.0]).unwrap_or_default()
+    }
+}
+
 impl FromStr for Pattern {
     type Err = BadValue;
 

@@ -159,7 +159,7 @@ impl View {
     pub fn judge_as_spelt(&self, path: PathBuf) -> Ruling {
         let hiding = path.strip_prefix(&self.project).ok().and_then(|inside| {
             self.hidden.iter().find(|(pattern, _)| {
-                let matcher = pattern.glob().compile_matcher();
+                let matcher = pattern.matcher();
                 // To hide everything in a directory is to hide the directory.
                 let takes_whole = pattern.glob().glob().strip_suffix("/**").is_some_and(|rest| !rest.ends_with('*'));
                 takes_whole && matcher.is_match(inside.join("any"))

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-use globset::GlobBuilder;
+use globset::{GlobBuilder, GlobSet};
 use ignore::{DirEntry, WalkBuilder};
 use regex_automata::meta::Regex;
 use regex_automata::util::syntax;
@@ -17,6 +17,14 @@ use crate::arguments::Arguments;
 
 const MATCH_BYTES: usize = 400;
 
+fn compile(glob: &str) -> Result<GlobSet> {
+    let anchored = if glob.contains('/') { glob.trim_start_matches("./").into() } else { format!("**/{glob}") };
+    let glob = GlobBuilder::new(&anchored).literal_separator(true).build();
+    let glob = glob.map_err(|error| format!("`glob` is not a glob: {}", error.kind()))?;
+    // Unlike a single matcher, a set reports a pattern that is too large to compile.
+    GlobSet::new([glob]).map_err(|_| "`glob` is too complex; simplify it".into())
+}
+
 /// Has `describe` add lines for each entry that the glob takes, in order of name, until the answer is full.
 fn walk(
     place: &Place,
@@ -24,11 +32,7 @@ fn walk(
     depth: Option<usize>,
     mut describe: impl FnMut(&DirEntry, &mut String) -> io::Result<()>,
 ) -> Result<String> {
-    let glob = arguments.text("glob").filter(|glob| !glob.is_empty()).map(|glob| {
-        let anchored = if glob.contains('/') { glob.trim_start_matches("./").into() } else { format!("**/{glob}") };
-        GlobBuilder::new(&anchored).literal_separator(true).build().map(|glob| glob.compile_matcher())
-    });
-    let glob = glob.transpose().map_err(|error| format!("`glob` is not a glob: {}", error.kind()))?;
+    let glob = arguments.text("glob").filter(|glob| !glob.is_empty()).map(compile).transpose()?;
     let is_deep = depth != Some(1);
     let mut walk = WalkBuilder::new(&place.path);
     walk.standard_filters(is_deep).hidden(false).ignore(false).git_global(false).max_depth(depth);
