@@ -71,6 +71,9 @@ fn a_stopped_or_crashed_sandbox_starts_again(scene: &Scene) -> Result<()> {
     let elsewhere = scene.directory(scene.top.join("elsewhere"))?;
     chock(scene, &[&["start", NAME, "--project", text(&elsewhere)], scene.driver_flags()].concat())?
         .failed(125, &["`project`"])?;
+    // A start that is refused leaves the stored policy as it was.
+    chock(scene, &[&["start", NAME, "--secret=UNSET@a.test"], scene.driver_flags()].concat())?
+        .failed(125, &["not set"])?;
 
     chock(scene, &["start", NAME])?.ok()?;
     ensure!(sandbox.run("cat file; echo $GIVEN; echo two >> file")?.ok()? == "one\nkept\n");

@@ -120,21 +120,19 @@ impl Sandbox {
         }
     }
 
-    /// Starts a sandbox again, with the changes that it holds or from a checkpoint. If it fails, they are still there.
+    /// Starts a sandbox again, with the changes that it holds or from a checkpoint. If it fails, they are still there,
+    /// and so is its policy.
     pub(crate) fn resume(policy: &Policy, stored: &mut Stored, tag: Option<&str>) -> Result<Self> {
         let lock = stored.lock()?;
         let resolved = Resolved::new(policy, &stored.layer())?;
-        stored.renew(policy, &lock)?;
+        stored.check_renewal(policy)?;
         let mut basis = Basis::new(policy, resolved)?;
         let tag = tag.map(String::from).or_else(|| Shelf::of(stored).unfinished_restore());
         let restoring = tag.map(|tag| Restoring::prepare(&basis, stored, &tag)).transpose()?;
         basis.resolved.workspace.warnings.extend(restoring.iter().flat_map(|it| it.checkpoint.notes.clone()));
-        Self::assemble(
-            Self::boot(&basis, stored, basis.open_log(stored)?, restoring.as_ref())?,
-            basis,
-            lock,
-            restoring.as_ref(),
-        )
+        let booted = Self::boot(&basis, stored, basis.open_log(stored)?, restoring.as_ref())?;
+        let sandbox = Self::assemble(booted, basis, lock, restoring.as_ref())?;
+        stored.renew(policy, &sandbox.lock).map(|()| sandbox)
     }
 
     pub(crate) fn stored(&self) -> &Stored {

@@ -59,8 +59,8 @@ impl Stored {
             .doing(format_args!("wait for sandbox {}", self.record.name))
     }
 
-    /// Makes `policy` the sandbox's own, and the sandbox one that stays. What its changes rest on cannot change.
-    pub fn renew(&mut self, policy: &Policy, _stopped: &Lock) -> Result<()> {
+    /// Whether the sandbox may start again under `policy`. What its changes rest on cannot change.
+    pub fn check_renewal(&self, policy: &Policy) -> Result<()> {
         let before = Policy::from_stored(&self.policy(), policy.home.clone())?;
         let (old, new) = (before.settings.to_json(), policy.settings.to_json());
         let has_disk = self.disk().exists();
@@ -75,6 +75,11 @@ impl Stored {
                  run `chock start {name}` with no flags, or choose another name"
             )));
         }
+        Ok(())
+    }
+
+    /// Makes `policy`, under which it has started, the sandbox's own, and the sandbox one that stays.
+    pub fn renew(&mut self, policy: &Policy, _held: &Lock) -> Result<()> {
         let storing = format!("update {}", self.path.display());
         write_atomically(&self.policy(), policy.to_stored()?.as_bytes()).doing(&storing)?;
         self.record.lasting = true;
