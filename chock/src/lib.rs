@@ -49,6 +49,7 @@ mod exit;
 mod home;
 mod plan;
 mod policy;
+mod retention;
 mod sandbox;
 mod spawner;
 mod state;

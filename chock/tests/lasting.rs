@@ -134,14 +134,23 @@ fn retention_drops_only_logs_of_runs_that_changed_nothing(scene: &Scene) -> Resu
             && scene.state.join("sandboxes/unchanged/audit.jsonl").exists()
     );
     copy_fixture(scene, "lasting", true)?;
+    // As a program that uses the library leaves it: the oldest run, with a checkpoint and no change.
+    copy_fixture(scene, "saved", false)?;
+    let record = scene.state.join("sandboxes/saved/sandbox.json");
+    let mut saved: Value = serde_json::from_slice(&fs::read(&record)?)?;
+    saved["created"] = "2001-01-01T00:00:00.000000Z".into();
+    fs::write(record, saved.to_string())?;
+    scene.directory(scene.state.join("sandboxes/saved/checkpoints/before"))?;
     (0..260).try_for_each(|number| copy_fixture(scene, &format!("old-{number}"), false))?;
     scene.run(&[], "true")?.ok()?;
     let names =
         || Ok::<Vec<_>, anyhow::Error>(listed(scene)?.iter().map(|sandbox| sandbox["name"].to_string()).collect());
-    ensure!(names()?.len() == 202 && names()?.contains(&"\"unchanged\"".into()), "{:?}", names());
+    ensure!(names()?.len() == 203 && names()?.contains(&"\"unchanged\"".into()), "{:?}", names());
 
-    chock(scene, &["prune"])?.failed(0, &["hold changes: 1"])?;
-    ensure!(names()? == ["\"lasting\"", "\"changed\""]);
+    chock(scene, &["prune"])?.failed(0, &["hold changes or checkpoints: 2"])?;
+    chock(scene, &["rm", "saved"])?.failed(125, &["has checkpoints"])?;
+    ensure!(chock(scene, &["ls"])?.ok()?.contains("saved"));
+    ensure!(names()? == ["\"saved\"", "\"lasting\"", "\"changed\""]);
     chock(scene, &["prune", "--force"])?.ok()?;
     ensure!(names()? == ["\"lasting\""]);
     Ok(())

@@ -43,8 +43,9 @@ use crate::error::{Doing, Result};
 use crate::events::Events;
 use crate::plan::Resolved;
 use crate::policy::Policy;
+use crate::retention;
 use crate::state::{self, Lock, Stored};
-use crate::workspace::Session;
+use crate::workspace::{self, Session};
 
 /// A copy of the project, an empty network and a log, in which calls run, several at once if need be.
 ///
@@ -116,7 +117,7 @@ impl Sandbox {
         match basis.open_log(&stored).and_then(|log| Self::boot(&basis, &stored, log, None)) {
             Ok(booted) => Self::assemble(booted, basis, lock, None),
             // No call ran, so there is nothing to keep but the log.
-            Err(error) => stored.discard_workspace(&lock).and(Err(error)),
+            Err(error) => workspace::discard(&stored, &lock).and(Err(error)),
         }
     }
 
@@ -282,11 +283,11 @@ impl Sandbox {
         let logged = self.shared.record(Source::Chock, Event::Stop).and_then(|()| self.shared.seal_log());
         match self.shared.workspace.end(stored, self.shared.settings.disk().value.bytes()) {
             Some(summary) => shared::lock(&self.shared.calls).late_notes.push(summary),
-            None if Shelf::of(stored).is_empty() => stored.discard_workspace(&self.lock)?,
+            None if Shelf::of(stored).is_empty() => workspace::discard(stored, &self.lock)?,
             None => {}
         }
         _ = Shelf::of(stored).free_pages(Vec::new());
-        state::retention::apply(stored);
+        retention::apply(stored);
         tracing::debug!("the log is sealed, and the workspace put away");
         logged
     }

@@ -1,7 +1,7 @@
 //! Whether a stored sandbox runs, starting it again, and removing it.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -13,6 +13,8 @@ use crate::policy::Policy;
 /// Another command may hold the lock for a moment, only to see whether the sandbox runs.
 const LOCK_TRIES: u32 = 25;
 const LOCK_PAUSE: Duration = Duration::from_millis(10);
+/// What the name of a sandbox that is being removed starts with. No sandbox's own name can.
+const DOOMED: &str = ".removing-";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -21,6 +23,16 @@ pub enum Life {
     Stopped,
     /// Its supervisor was killed. It starts again like one that was stopped.
     Crashed,
+}
+
+/// Clears what an interrupted removal left.
+pub fn clear_doomed(sandboxes: &Path) {
+    let is_doomed = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with(DOOMED);
+    for entry in fs::read_dir(sandboxes).into_iter().flatten().flatten().filter(is_doomed) {
+        if let Ok(Some(_lock)) = super::lock(&entry.path()) {
+            _ = remove_tree(&entry.path());
+        }
+    }
 }
 
 impl Stored {
@@ -87,11 +99,10 @@ impl Stored {
             .doing(storing)
     }
 
-    /// Removes the sandbox with its changes, and its log unless that is kept elsewhere.
+    /// Removes the directory, whatever it holds.
     pub fn remove(&self, _stopped: Lock) -> Result<()> {
-        crate::workspace::recover(self);
         // The name is free at once, and a crash leaves only something that the next pruning clears.
-        let doomed = self.path.with_file_name(format!("{}{}", super::retention::DOOMED, super::fresh_name()?));
+        let doomed = self.path.with_file_name(format!("{DOOMED}{}", super::fresh_name()?));
         fs::rename(&self.path, &doomed)
             .and_then(|()| fs::remove_file(doomed.join(RECORD)))
             .and_then(|()| remove_tree(&doomed))

@@ -16,7 +16,6 @@
 
 mod lifecycle;
 mod remove;
-pub mod retention;
 
 use std::fs::{self, File};
 use std::io;
@@ -27,7 +26,7 @@ use chock_audit::Timestamp;
 use chock_policy::{Driver, Name};
 use serde::{Deserialize, Serialize};
 
-pub use self::lifecycle::Life;
+pub use self::lifecycle::{Life, clear_doomed};
 pub use self::remove::remove_tree;
 use crate::error::{Doing, Error, Result};
 use crate::home::{Home, create_private};
@@ -148,7 +147,7 @@ impl Stored {
         Self::all_in(&sandboxes(home))
     }
 
-    fn all_in(directory: &Path) -> Result<Vec<Self>> {
+    pub fn all_in(directory: &Path) -> Result<Vec<Self>> {
         let entries = match fs::read_dir(directory) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             listed => listed.doing("list the sandboxes")?,
@@ -189,19 +188,6 @@ impl Stored {
 
     pub fn disk(&self) -> PathBuf {
         self.path.join("disk")
-    }
-
-    /// Whether the sandbox may hold changes to the project. In doubt, it does.
-    pub fn has_changes(&self) -> bool {
-        crate::workspace::has_changes(self)
-    }
-
-    /// Drops the copy of the project, and keeps the log.
-    pub fn discard_workspace(&self, _stopped: &Lock) -> Result<()> {
-        crate::workspace::discard(self)
-            .and_then(|()| remove_tree(&self.layer()))
-            .and_then(|()| remove_tree(&self.disk()))
-            .doing(format_args!("clear {}", self.path.display()))
     }
 }
 

@@ -30,7 +30,7 @@ pub use self::opened::{Opened, count, sample};
 pub use self::saved::{copy_layers, exchange_layers, expect_earlier_changes};
 pub use self::session::Session;
 use crate::error::{Doing, Error, Result};
-use crate::state::{Life, Stored, remove_tree, write_atomically};
+use crate::state::{Life, Lock, Stored, remove_tree, write_atomically};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -168,9 +168,12 @@ pub fn recover(stored: &Stored) {
     }
 }
 
-/// Forgets the trees of a sandbox that is not running. With its record gone, the rest is only litter.
-pub fn discard(stored: &Stored) -> std::io::Result<()> {
-    remove_tree(&Record::path(stored)).and_then(|()| remove_tree(&changes(stored)))
+/// Drops the copy of the project, and keeps the log. With the record gone, the rest is only litter.
+pub fn discard(stored: &Stored, _stopped: &Lock) -> Result<()> {
+    [Record::path(stored), changes(stored), stored.layer(), stored.disk()]
+        .iter()
+        .try_for_each(|path| remove_tree(path))
+        .doing(format_args!("clear {}", stored.path.display()))
 }
 
 /// Whether the sandbox's changes are in a guest that runs, which has to be asked for them.

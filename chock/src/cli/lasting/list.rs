@@ -9,6 +9,7 @@ use crate::cli::table;
 use crate::error::Result;
 use crate::home::Home;
 use crate::state::{Life, Stored};
+use crate::{retention, workspace};
 
 #[derive(Debug, clap::Args)]
 pub struct List {
@@ -35,9 +36,10 @@ fn roughly(age: Duration) -> String {
 impl List {
     pub fn perform(self) -> Result<u8> {
         let all = Stored::all(&Home::find()?)?;
-        let shown = all.iter().map(|stored| (stored, stored.life(), stored.has_changes()));
-        let shown = shown
-            .filter(|(stored, life, changed)| self.all || stored.record.lasting || *life != Life::Stopped || *changed);
+        let shown = all.iter().map(|stored| (stored, stored.life(), workspace::has_changes(stored)));
+        let shown = shown.filter(|(stored, life, _)| {
+            self.all || stored.record.lasting || *life != Life::Stopped || retention::holds_work(stored)
+        });
         if self.json {
             let describe = |(stored, life, changed): (&Stored, Life, bool)| {
                 let record = &stored.record;

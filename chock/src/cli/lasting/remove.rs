@@ -4,12 +4,12 @@ use chock_policy::{Name, Timeout};
 use rustix::process::{Signal, kill_process};
 
 use super::protocol::{self, Request};
-use crate::checkpoint::Shelf;
 use crate::cli::say;
 use crate::error::{Doing, Error, Result};
 use crate::exit::REFUSED;
 use crate::home::Home;
-use crate::state::{self, Life, Stored, retention};
+use crate::state::{self, Life, Stored};
+use crate::{retention, workspace};
 
 #[derive(Debug, clap::Args)]
 pub struct Stop {
@@ -65,17 +65,17 @@ impl Remove {
             stop(&stored)?;
         }
         let lock = stored.lock()?;
-        if !self.force && stored.has_changes() {
+        if !self.force && retention::holds_work(&stored) {
+            let (holds, command) = if workspace::has_changes(&stored) {
+                ("holds changes", "diff")
+            } else {
+                ("has checkpoints", "checkpoint")
+            };
             return Err(Error::state(format_args!(
-                "sandbox {name} holds changes; see them with `chock diff {name}`, or drop them with `chock rm --force {name}`"
+                "sandbox {name} {holds}; see them with `chock {command} {name}`, or drop them with `chock rm --force {name}`"
             )));
         }
-        if !self.force && !Shelf::of(&stored).is_empty() {
-            return Err(Error::state(format_args!(
-                "sandbox {name} has checkpoints; see them with `chock checkpoint {name}`, or drop them with `chock rm --force {name}`"
-            )));
-        }
-        stored.remove(lock)
+        retention::remove(&stored, lock)
     }
 }
 
@@ -84,7 +84,7 @@ pub struct Prune {
     /// Only those that started longer ago than this, such as 7d
     #[arg(long, value_name = "TIME")]
     older_than: Option<Timeout>,
-    /// Also runs whose changes were never applied
+    /// Also runs with checkpoints, or changes that were never applied
     #[arg(long, short)]
     force: bool,
 }
@@ -98,16 +98,16 @@ impl Prune {
             Stored::all(&home)?.iter().filter(|stored| !stored.record.lasting && super::list::age(stored) >= least_age)
         {
             match stored.try_lock()? {
-                Some(_) if !self.force && stored.has_changes() => kept += 1,
-                Some(lock) => stored.remove(lock).map(|()| removed += 1)?,
+                Some(_) if !self.force && retention::holds_work(stored) => kept += 1,
+                Some(lock) => retention::remove(stored, lock).map(|()| removed += 1)?,
                 None => {}
             }
         }
-        retention::clear_doomed(&state::sandboxes(&home));
+        state::clear_doomed(&state::sandboxes(&home));
         retention::reset(&state::sandboxes(&home));
         say(format_args!("finished runs removed, with their logs: {removed}"));
         if kept > 0 {
-            say(format_args!("runs kept because they hold changes: {kept}; `--force` drops those too"));
+            say(format_args!("runs kept because they hold changes or checkpoints: {kept}; `--force` drops those too"));
         }
         Ok(0)
     }

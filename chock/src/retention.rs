@@ -1,26 +1,28 @@
-//! Keeps the state directory bounded. Only finished runs that hold no change are ever removed unasked.
+//! Keeps the state directory bounded. Only finished runs that hold no work are ever removed unasked.
 
 use std::fs;
 use std::path::Path;
 
-use super::{Stored, remove_tree, write_atomically};
+use crate::checkpoint::Shelf;
+use crate::error::Result;
+use crate::state::{Lock, Stored, clear_doomed, write_atomically};
+use crate::workspace;
 
 /// How many logs of runs that changed nothing are kept.
 pub const KEPT_RUNS: usize = 200;
 /// How many sandboxes may be added before the next look, so that one look serves many runs.
 const SLACK: usize = 50;
-/// What the name of a sandbox that is being removed starts with. No sandbox's own name can.
-pub(super) const DOOMED: &str = ".removing-";
 const NEXT_LOOK: &str = ".next-pruning";
 
-/// Clears what an interrupted removal left.
-pub fn clear_doomed(sandboxes: &Path) {
-    let is_doomed = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with(DOOMED);
-    for entry in fs::read_dir(sandboxes).into_iter().flatten().flatten().filter(is_doomed) {
-        if let Ok(Some(_lock)) = super::lock(&entry.path()) {
-            _ = remove_tree(&entry.path());
-        }
-    }
+/// Whether removing the sandbox would lose changes that were not applied, or checkpoints. In doubt, it would.
+pub fn holds_work(stored: &Stored) -> bool {
+    workspace::has_changes(stored) || !Shelf::of(stored).is_empty()
+}
+
+/// Removes the sandbox with all that it holds, and its log unless that is kept elsewhere.
+pub fn remove(stored: &Stored, stopped: Lock) -> Result<()> {
+    workspace::recover(stored);
+    stored.remove(stopped)
 }
 
 /// Run when `ended` has stopped. Whatever fails here is tried again by a later run.
@@ -33,9 +35,10 @@ pub fn apply(ended: &Stored) {
     }
     clear_doomed(sandboxes);
     let all = Stored::all_in(sandboxes).unwrap_or_default();
-    for stored in all.iter().rev().filter(|stored| !stored.record.lasting && !stored.has_changes()).skip(KEPT_RUNS) {
+    let may_go = |stored: &Stored| !stored.record.lasting && !holds_work(stored);
+    for stored in all.iter().rev().filter(|stored| may_go(stored)).skip(KEPT_RUNS) {
         if let Ok(Some(lock)) = stored.try_lock()
-            && !stored.has_changes()
+            && may_go(stored)
         {
             _ = stored.remove(lock);
         }
