@@ -156,6 +156,19 @@ fn retention_drops_only_logs_of_runs_that_changed_nothing(scene: &Scene) -> Resu
     Ok(())
 }
 
+fn what_an_apply_could_not_bring_is_kept(scene: &Scene) -> Result<()> {
+    for (name, script) in [
+        ("deep", format!("mkdir -p {0}; echo work > {0}file", "d/".repeat(210))),
+        ("large", "truncate -s 15m one two three".into()),
+        ("whole", "echo work > file".into()),
+    ] {
+        scene.run(&["--name", name, "--disk=16m"], &script)?.ok()?;
+        chock(scene, &["apply", name])?.failed(0, if name == "whole" { &[] } else { &["left out"] })?;
+    }
+    chock(scene, &["prune"])?.failed(0, &["logs: 1", "checkpoints: 2"])?;
+    chock(scene, &["rm", "deep"])?.failed(125, &["holds changes"]).map(drop)
+}
+
 fn the_next_call_waits_confined_and_costs_nothing(scene: &Scene) -> Result<()> {
     let sandbox = scene.start(&["--pids", "2"])?;
     let keeper = processes::outer_init(supervisor(scene)?)?;
@@ -194,6 +207,7 @@ fn main() -> ExitCode {
             &[],
             the_next_call_waits_confined_and_costs_nothing,
         ),
+        on(&[Rig::Native], "what_an_apply_could_not_bring_is_kept", &[], what_an_apply_could_not_bring_is_kept),
         on(&[Rig::User], "only_its_owner_reaches_it", &[], only_its_owner_reaches_it),
         on(&[Rig::Native], "a_version_1_sandbox_starts", &[], a_version_1_sandbox_starts),
         on(

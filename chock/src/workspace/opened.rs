@@ -140,9 +140,12 @@ impl Opened {
         Ok(self.project.store.mark_restarted(moment)?)
     }
 
-    /// Lets `chock rm` and pruning take a sandbox that is at rest, now that all it changed is in the project.
+    /// Lets `chock rm` and pruning take a sandbox that is at rest, now that all it changed is in the project. What
+    /// was too large or too deep to come back has no other copy.
     pub fn mark_applied(&self) -> Result<()> {
-        Flag::Applied.set(&self.stored, self.is_at_rest && !self.is_behind())
+        let has_more =
+            self.project.review.omitted.iter().any(|(_, why)| matches!(why, Omission::TooLarge | Omission::TooDeep));
+        Flag::Applied.set(&self.stored, self.is_at_rest && !self.is_behind() && !has_more)
     }
 
     /// One line on what the sandbox holds. `None` if that is nothing at all.
