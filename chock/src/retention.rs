@@ -19,9 +19,10 @@ pub fn holds_work(stored: &Stored) -> bool {
     workspace::has_changes(stored) || !Shelf::of(stored).is_empty()
 }
 
-/// Removes the sandbox with all that it holds, and its log unless that is kept elsewhere.
-pub fn remove(stored: &Stored, stopped: Lock) -> Result<()> {
-    workspace::recover(stored);
+/// Removes the sandbox with all that it holds, and its log unless that is kept elsewhere. An interrupted apply is put
+/// right first, and `say` hears of that.
+pub fn remove(stored: &Stored, stopped: Lock, say: impl Fn(String)) -> Result<()> {
+    workspace::recover(stored)?.into_iter().for_each(say);
     stored.remove(stopped)
 }
 
@@ -35,7 +36,9 @@ pub fn apply(ended: &Stored) {
     }
     clear_doomed(sandboxes);
     let all = Stored::all_in(sandboxes).unwrap_or_default();
-    let may_go = |stored: &Stored| !stored.record.lasting && !holds_work(stored);
+    // Nobody would hear how an interrupted apply was put right.
+    let may_go =
+        |stored: &Stored| !stored.record.lasting && !holds_work(stored) && !workspace::has_unfinished_apply(stored);
     for stored in all.iter().rev().filter(|stored| may_go(stored)).skip(KEPT_RUNS) {
         if let Ok(Some(lock)) = stored.try_lock()
             && may_go(stored)

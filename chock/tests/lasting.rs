@@ -169,6 +169,16 @@ fn what_an_apply_could_not_bring_is_kept(scene: &Scene) -> Result<()> {
     chock(scene, &["rm", "deep"])?.failed(125, &["holds changes"]).map(drop)
 }
 
+fn a_journal_that_cannot_be_played_back_is_kept(scene: &Scene) -> Result<()> {
+    scene.run(&["--name", "cut"], "echo work > file")?.ok()?;
+    scene.run(&["--name", "other"], "true")?.ok()?;
+    let journal = scene.file(scene.state.join("sandboxes/cut/changes/0/journal"), "damaged")?;
+    chock(scene, &["rm", "--force", "cut"])?.failed(125, &["interrupted apply", text(&journal)])?;
+    chock(scene, &["prune", "--force"])?.failed(125, &["interrupted apply", "logs: 1"])?;
+    fs::remove_file(journal)?;
+    chock(scene, &["rm", "--force", "cut"])?.ok().map(drop)
+}
+
 fn the_next_call_waits_confined_and_costs_nothing(scene: &Scene) -> Result<()> {
     let sandbox = scene.start(&["--pids", "2"])?;
     let keeper = processes::outer_init(supervisor(scene)?)?;
@@ -208,6 +218,12 @@ fn main() -> ExitCode {
             the_next_call_waits_confined_and_costs_nothing,
         ),
         on(&[Rig::Native], "what_an_apply_could_not_bring_is_kept", &[], what_an_apply_could_not_bring_is_kept),
+        on(
+            &[Rig::Native],
+            "a_journal_that_cannot_be_played_back_is_kept",
+            &[],
+            a_journal_that_cannot_be_played_back_is_kept,
+        ),
         on(&[Rig::User], "only_its_owner_reaches_it", &[], only_its_owner_reaches_it),
         on(&[Rig::Native], "a_version_1_sandbox_starts", &[], a_version_1_sandbox_starts),
         on(

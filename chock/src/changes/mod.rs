@@ -6,7 +6,7 @@ mod notes;
 
 use std::path::{Path, PathBuf};
 
-use chock_changes::{Change, Recovery, RelativePath};
+use chock_changes::{Change, RelativePath};
 
 pub(crate) use self::diff::{Form, Reader};
 use crate::error::{Error, Result};
@@ -126,16 +126,8 @@ impl<'a> Changes<'a> {
             _ => {}
         }
         let opened = open(stored, self.with_ignored, settings.disk().value.bytes())?;
-        match opened.as_ref().and_then(|opened| opened.project.store.recovery()) {
-            Some(Recovery::Completed) => say("an apply that was interrupted has now been completed".into()),
-            Some(Recovery::RolledBack { set_aside }) => {
-                say("an apply that was interrupted has been rolled back".into());
-                set_aside
-                    .iter()
-                    .for_each(|path| say(format!("{path} is the original of a file that was edited since")));
-            }
-            None => {}
-        }
+        let recovery = opened.as_ref().and_then(|opened| opened.project.store.recovery());
+        recovery.into_iter().flat_map(workspace::describe).for_each(&mut *say);
         if opened.as_ref().is_some_and(Opened::is_behind) && !has_guest {
             say(format!("the guest ended before it sent its latest changes; `chock start {name}` gets them"));
         }

@@ -97,6 +97,11 @@ fn add_outer_limits(enforced: &mut Enforced, policy: &Policy) {
     }
 }
 
+/// Notes on an interrupted apply. One that cannot be put right keeps no sandbox from starting or stopping.
+fn recover(stored: &Stored) -> Vec<String> {
+    workspace::recover(stored).unwrap_or_else(|error| vec![error.to_string()])
+}
+
 impl Sandbox {
     /// Builds the sandbox. If any layer cannot be applied, there is none.
     ///
@@ -128,6 +133,7 @@ impl Sandbox {
         let resolved = Resolved::new(policy, &stored.layer())?;
         stored.check_renewal(policy)?;
         let mut basis = Basis::new(policy, resolved)?;
+        basis.resolved.workspace.warnings.extend(recover(stored));
         let tag = tag.map(String::from).or_else(|| Shelf::of(stored).unfinished_restore());
         let restoring = tag.map(|tag| Restoring::prepare(&basis, stored, &tag)).transpose()?;
         basis.resolved.workspace.warnings.extend(restoring.iter().flat_map(|it| it.checkpoint.notes.clone()));
@@ -281,6 +287,8 @@ impl Sandbox {
         tracing::debug!("its processes have ended");
         let stored = &self.shared.stored;
         let logged = self.shared.record(Source::Chock, Event::Stop).and_then(|()| self.shared.seal_log());
+        let recovered = recover(stored);
+        shared::lock(&self.shared.calls).late_notes.extend(recovered);
         match self.shared.workspace.end(stored, self.shared.settings.disk().value.bytes()) {
             Some(summary) => shared::lock(&self.shared.calls).late_notes.push(summary),
             None if Shelf::of(stored).is_empty() => workspace::discard(stored, &self.lock)?,

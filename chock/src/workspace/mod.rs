@@ -21,7 +21,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use chock_changes::Project;
+use chock_changes::{Project, Recovery, Store};
 use serde::{Deserialize, Serialize};
 
 pub use self::inbox::accept_stream;
@@ -158,14 +158,46 @@ pub fn has_changes(stored: &Stored) -> bool {
     !Record::read(stored).is_ok_and(|record| record.is_none_or(is_clear))
 }
 
-/// Finishes or undoes an interrupted apply, which needs the journal that is about to be removed.
-pub fn recover(stored: &Stored) {
-    if changes(stored).exists()
-        && let Ok(Some(Record { trees, .. })) = Record::read(stored)
-        && let Some(project) = trees.into_iter().next()
-    {
-        _ = chock_changes::Store::open(&store(stored, 0), project);
+fn journal(stored: &Stored) -> PathBuf {
+    store(stored, 0).join("journal")
+}
+
+/// Whether an apply is under way, or was interrupted.
+pub fn has_unfinished_apply(stored: &Stored) -> bool {
+    journal(stored).exists()
+}
+
+/// What the user should hear of an interrupted apply.
+pub fn describe(recovery: &Recovery) -> Vec<String> {
+    match recovery {
+        Recovery::Completed => vec!["an apply that was interrupted has now been completed".into()],
+        Recovery::RolledBack { set_aside } => {
+            let originals =
+                set_aside.iter().map(|path| format!("{path} is the original of a file that was edited since"));
+            std::iter::once("an apply that was interrupted has been rolled back".into()).chain(originals).collect()
+        }
     }
+}
+
+/// Finishes or undoes an interrupted apply, and [describes](describe) that. After a failure its journal must stay.
+pub fn recover(stored: &Stored) -> Result<Vec<String>> {
+    // A project that is gone has nothing to put right.
+    if !has_unfinished_apply(stored) || matches!(stored.record.project.try_exists(), Ok(false)) {
+        return Ok(Vec::new());
+    }
+    let attempt = || -> Result<_> {
+        let project = Record::read(stored)?.and_then(|record| record.trees.into_iter().next());
+        let project = project.ok_or_else(|| Error::state("the sandbox's record names no project"))?;
+        Ok(Store::open(&store(stored, 0), project)?.recovery().map(describe).unwrap_or_default())
+    };
+    attempt().map_err(|error| {
+        Error::state(format_args!(
+            "cannot finish or undo the interrupted apply of sandbox {}: {error}; mend that and try again, \
+             or remove {} to leave the project as it is",
+            stored.record.name,
+            journal(stored).display()
+        ))
+    })
 }
 
 /// Drops the copy of the project, and keeps the log. With the record gone, the rest is only litter.

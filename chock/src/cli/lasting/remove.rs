@@ -75,7 +75,7 @@ impl Remove {
                 "sandbox {name} {holds}; see them with `chock {command} {name}`, or drop them with `chock rm --force {name}`"
             )));
         }
-        retention::remove(&stored, lock)
+        retention::remove(&stored, lock, say)
     }
 }
 
@@ -93,13 +93,19 @@ impl Prune {
     pub fn perform(self) -> Result<u8> {
         let home = Home::find()?;
         let least_age = self.older_than.map(Timeout::duration).unwrap_or_default();
-        let (mut removed, mut kept) = (0, 0);
+        let (mut removed, mut kept, mut status) = (0, 0, 0);
         for stored in
             Stored::all(&home)?.iter().filter(|stored| !stored.record.lasting && super::list::age(stored) >= least_age)
         {
             match stored.try_lock()? {
                 Some(_) if !self.force && retention::holds_work(stored) => kept += 1,
-                Some(lock) => retention::remove(stored, lock).map(|()| removed += 1)?,
+                Some(lock) => match retention::remove(stored, lock, say) {
+                    Ok(()) => removed += 1,
+                    Err(error) => {
+                        say(error);
+                        status = REFUSED;
+                    }
+                },
                 None => {}
             }
         }
@@ -109,6 +115,6 @@ impl Prune {
         if kept > 0 {
             say(format_args!("runs kept because they hold changes or checkpoints: {kept}; `--force` drops those too"));
         }
-        Ok(0)
+        Ok(status)
     }
 }
