@@ -58,7 +58,11 @@ impl<'a> Exporter<'a> {
             _ = server.wait();
         }
         if let Err(error) = self.trees.iter().try_for_each(|tree| tree.send(true)) {
-            _ = writeln!(io::stderr(), "chock: {}", explain(&*error));
+            let cause = explain(&*error);
+            let tell = |mut stream: File| stream.write_all(cause.as_bytes()).map(|()| hand_over(stream));
+            if open(Opening::Failed).and_then(tell).is_err() {
+                _ = writeln!(io::stderr(), "chock: {cause}");
+            }
         }
     }
 }
@@ -71,6 +75,17 @@ fn open(opening: Opening) -> io::Result<File> {
     let mut stream = File::from(Streams::Vsock.open(PORT)?);
     stream.write_all(&[opening.to_byte()])?;
     Ok(stream)
+}
+
+/// Returns once the host has dealt with what was written.
+fn hand_over(mut stream: File) {
+    // The host may have closed already. Either way, it has once the read returns.
+    _ = rustix::net::shutdown(&stream, rustix::net::Shutdown::Write);
+    _ = stream.read(&mut [0]);
+}
+
+fn open_directory(path: &Path) -> std::result::Result<File, String> {
+    File::open(path).map_err(|error| format!("cannot open {} in the guest: {error}", path.display()))
 }
 
 fn answer_a_request(trees: &[Tree]) -> io::Result<()> {
@@ -87,7 +102,7 @@ fn answer_a_request(trees: &[Tree]) -> io::Result<()> {
 
 impl Tree<'_> {
     fn send(&self, is_last: bool) -> Sent {
-        let (upper, lower) = (File::open(self.layer.join("upper"))?, File::open(self.lower)?);
+        let (upper, lower) = (open_directory(&self.layer.join("upper"))?, open_directory(self.lower)?);
         let overlay = Overlay { upper: upper.as_fd(), lower: lower.as_fd(), mounter: Mounter::Root };
         let is_unchanged = chock_changes::is_unchanged(&upper)?;
         let tree = u8::from(self.layer != Path::new(GUEST_LAYER));
@@ -98,13 +113,11 @@ impl Tree<'_> {
             // On a full disk it fails, and the host then knows not to apply the renames.
             has_renames = overlay.detach_renames(&self.hidden).is_err();
         }
-        let mut stream = open(Opening::Tree { tree, is_last, is_unchanged, has_renames })?;
+        let stream = open(Opening::Tree { tree, is_last, is_unchanged, has_renames })?;
         if !is_unchanged {
             chock_changes::export(Workspace::Overlay(overlay), &self.hidden, self.max_bytes, &stream)?;
         }
-        // The host may have closed already. Either way, it has once the read returns.
-        _ = rustix::net::shutdown(&stream, rustix::net::Shutdown::Write);
-        _ = stream.read(&mut [0]);
+        hand_over(stream);
         Ok(())
     }
 }

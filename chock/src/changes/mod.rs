@@ -129,7 +129,8 @@ impl<'a> Changes<'a> {
         let recovery = opened.as_ref().and_then(|opened| opened.project.store.recovery());
         recovery.into_iter().flat_map(workspace::describe).for_each(&mut *say);
         if opened.as_ref().is_some_and(Opened::is_behind) && !has_guest {
-            say(format!("the guest ended before it sent its latest changes; `chock start {name}` gets them"));
+            let why = workspace::why_behind(stored);
+            say(format!("the guest ended before it sent its latest changes{why}; `chock start {name}` gets them"));
         }
         let within = |path: &PathBuf| {
             RelativePath::within(project, path)

@@ -289,7 +289,7 @@ impl Sandbox {
         let logged = self.shared.record(Source::Chock, Event::Stop).and_then(|()| self.shared.seal_log());
         let recovered = recover(stored);
         shared::lock(&self.shared.calls).late_notes.extend(recovered);
-        match self.shared.workspace.end(stored, self.shared.settings.disk().value.bytes()) {
+        match self.shared.workspace.end() {
             Some(summary) => shared::lock(&self.shared.calls).late_notes.push(summary),
             None if Shelf::of(stored).is_empty() => workspace::discard(stored, &self.lock)?,
             None => {}

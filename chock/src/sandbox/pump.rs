@@ -284,7 +284,10 @@ impl Pump {
             }
             // Running out of descriptors refuses one connection, and no more.
             link::NETWORK => Ok(self.network.as_ref().and_then(|network| network.open_stream().ok())),
-            chock_wire::changes::PORT => crate::workspace::accept_stream(&self.shared),
+            chock_wire::changes::PORT => {
+                let shared = Arc::clone(&self.shared);
+                self.shared.workspace.accept_stream(move |time| shared.allow_for_stopping(time))
+            }
             chock_wire::steward::PORT if self.shared.machine.is_guest() => self.shared.steward.accept().map(Some),
             _ => Ok(None),
         }

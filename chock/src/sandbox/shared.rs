@@ -44,7 +44,7 @@ pub struct Calls {
 pub struct Shared {
     pub settings: chock_policy::Policy,
     pub stored: Stored,
-    pub workspace: Session,
+    pub workspace: Arc<Session>,
     pub machine: Machine,
     pub control: Control,
     pub steward: Steward,
@@ -76,7 +76,7 @@ impl Shared {
         Ok(Self {
             settings: policy.settings.clone(),
             stored,
-            workspace,
+            workspace: Arc::new(workspace),
             machine,
             control: Control::default(),
             steward: Steward::default(),

@@ -11,10 +11,10 @@ use chock_wire::changes::{Opening, SENT};
 use super::{Flag, Session, store};
 use crate::driver::scaled;
 use crate::error::{Doing, Error, Result};
-use crate::sandbox::Shared;
 
 /// An honest guest has one or two open.
 const MAX_STREAMS: usize = 4;
+const MAX_CAUSE_BYTES: u64 = 4096;
 /// How long a guest may take to offer its changes, and then to send them all.
 const OFFER: Duration = Duration::from_secs(10);
 const TRANSFER: Duration = Duration::from_secs(600);
@@ -48,42 +48,53 @@ impl Inbox {
     }
 }
 
-/// The guest's end of a new stream, unless it has no use for one or has too many.
-pub fn accept_stream(shared: &Arc<Shared>) -> Result<Option<OwnedFd>> {
-    let mut state = shared.workspace.inbox.state();
-    if shared.workspace.trees_in_guest() == 0 || state.open_streams == MAX_STREAMS {
-        return Ok(None);
+impl Session {
+    /// The guest's end of a new stream, unless it has no use for one or has too many. A guest that is stopping gets more
+    /// time through `allow_for_stopping`.
+    pub fn accept_stream(
+        self: &Arc<Self>,
+        allow_for_stopping: impl Fn(Duration) + Send + 'static,
+    ) -> Result<Option<OwnedFd>> {
+        let mut state = self.inbox.state();
+        if self.trees_in_guest() == 0 || state.open_streams == MAX_STREAMS {
+            return Ok(None);
+        }
+        let (ours, theirs) = UnixStream::pair().doing("create a socket pair")?;
+        let session = Arc::clone(self);
+        let attend = move || {
+            let failure = attend(&session, &ours, allow_for_stopping).err();
+            let mut state = session.inbox.state();
+            state.open_streams -= 1;
+            state.failure = failure.or(state.failure.take());
+            // The guest goes on when `ours` closes, which is only now.
+        };
+        crate::background::spawn("chock-changes", attend)?;
+        state.open_streams += 1;
+        Ok(Some(theirs.into()))
     }
-    let (ours, theirs) = UnixStream::pair().doing("create a socket pair")?;
-    let shared = Arc::clone(shared);
-    let attend = move || {
-        let failure = attend(&shared, &ours).err();
-        let mut state = shared.workspace.inbox.state();
-        state.open_streams -= 1;
-        state.failure = failure.or(state.failure.take());
-        // The guest goes on when `ours` closes, which is only now.
-    };
-    crate::background::spawn("chock-changes", attend)?;
-    state.open_streams += 1;
-    Ok(Some(theirs.into()))
 }
 
-fn attend(shared: &Shared, mut stream: &UnixStream) -> Result<()> {
+fn attend(session: &Session, mut stream: &UnixStream, allow_for_stopping: impl Fn(Duration)) -> Result<()> {
     const RECEIVING: &str = "receive the guest's changes";
-    let (inbox, stored, trees) = (&shared.workspace.inbox, &shared.stored, shared.workspace.trees_in_guest());
+    let (inbox, stored, trees) = (&session.inbox, &session.stored, session.trees_in_guest());
     let mut opening = [0];
     if stream.read_exact(&mut opening).is_err() {
         return Ok(());
     }
     let allow_time = || {
         if !std::mem::replace(&mut inbox.state().is_sending_last, true) {
-            shared.allow_for_stopping(scaled(TRANSFER));
+            allow_for_stopping(scaled(TRANSFER));
         }
     };
     let (tree, is_last, is_unchanged, has_renames) = match Opening::from_byte(opening[0]) {
         Some(Opening::Busy) => {
             allow_time();
             return Ok(());
+        }
+        Some(Opening::Failed) => {
+            let mut cause = Vec::new();
+            stream.take(MAX_CAUSE_BYTES).read_to_end(&mut cause).doing(RECEIVING)?;
+            return Flag::Behind.set_because(stored, &cause);
         }
         Some(Opening::Offer) => {
             inbox.state().offer = Some(stream.try_clone().doing(RECEIVING)?);
@@ -104,7 +115,7 @@ fn attend(shared: &Shared, mut stream: &UnixStream) -> Result<()> {
     }
     let store = store(stored, tree);
     if !is_unchanged {
-        chock_changes::receive(&store, stream, shared.settings.disk().value.bytes())?;
+        chock_changes::receive(&store, stream, session.max_bytes)?;
     } else if store.exists() {
         chock_changes::receive_nothing(&store)?;
     }
@@ -134,7 +145,7 @@ impl Session {
         let mut ask = || -> io::Result<usize> {
             offer.set_read_timeout(Some(scaled(TRANSFER)))?;
             offer.write_all(&[0])?;
-            (&offer).take(4096).read_to_end(&mut answer)
+            (&offer).take(MAX_CAUSE_BYTES).read_to_end(&mut answer)
         };
         ask().doing(ASKING)?;
         match self.inbox.take_failure() {

@@ -24,12 +24,11 @@ use std::path::{Path, PathBuf};
 use chock_changes::{Project, Recovery, Store};
 use serde::{Deserialize, Serialize};
 
-pub use self::inbox::accept_stream;
 pub use self::mounts::Setup;
 pub use self::opened::{Opened, count, sample};
 pub use self::saved::{copy_layers, exchange_layers, expect_earlier_changes};
 pub use self::session::Session;
-use crate::error::{Doing, Error, Result};
+use crate::error::{Doing, Error, Result, printable};
 use crate::state::{Life, Lock, Stored, remove_tree, write_atomically};
 
 const FORMAT_VERSION: u32 = 1;
@@ -57,10 +56,10 @@ enum Form {
     GuestOverCopy,
 }
 
-/// Empty files in `changes/`, which say something by being there.
+/// Files in `changes/`, which say something by being there.
 #[derive(Clone, Copy)]
 enum Flag {
-    /// The guest may have changes that the host has not been sent.
+    /// The guest may have changes that the host has not been sent. It holds the cause, if the guest gave one.
     Behind,
     /// The guest has a renamed directory that still rests on the project.
     Renames,
@@ -129,14 +128,28 @@ impl Flag {
     }
 
     fn set(self, stored: &Stored, is_set: bool) -> Result<()> {
-        let path = self.path(stored);
         if is_set {
-            crate::home::create_private(&changes(stored))?;
+            return self.set_because(stored, b"");
         }
-        match if is_set { fs::write(&path, "") } else { fs::remove_file(&path) } {
-            Err(error) if !is_set && error.kind() == ErrorKind::NotFound => Ok(()),
-            outcome => outcome.doing(format_args!("update {}", path.display())),
+        match fs::remove_file(self.path(stored)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            outcome => outcome.doing(format_args!("update {}", self.path(stored).display())),
         }
+    }
+
+    fn set_because(self, stored: &Stored, cause: &[u8]) -> Result<()> {
+        crate::home::create_private(&changes(stored))?;
+        fs::write(self.path(stored), cause).doing(format_args!("update {}", self.path(stored).display()))
+    }
+}
+
+/// Why the guest did not send its last changes, as an aside in a sentence. It is empty if the guest did not say.
+pub fn why_behind(stored: &Stored) -> String {
+    match fs::read(Flag::Behind.path(stored)) {
+        Ok(cause) if !cause.is_empty() => {
+            format!(" (the guest says: {})", printable(&String::from_utf8_lossy(&cause), 4096))
+        }
+        _ => String::new(),
     }
 }
 

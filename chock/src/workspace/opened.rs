@@ -152,7 +152,10 @@ impl Opened {
     pub(super) fn summary(&self) -> Option<String> {
         let name = &self.stored.record.name;
         if self.is_behind() {
-            return Some(format!("the guest ended before it sent its changes; `chock start {name}` starts it again"));
+            let why = super::why_behind(&self.stored);
+            return Some(format!(
+                "the guest ended before it sent its changes{why}; `chock start {name}` starts it again"
+            ));
         }
         let Review { omitted, .. } = &self.project.review;
         let paths = self.project.review.changes().count();

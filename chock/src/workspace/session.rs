@@ -1,7 +1,7 @@
 //! The workspace of a sandbox that runs: getting it ready, and putting it away.
 
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use chock_changes::{Guard, Moment, Owner, Project, copy_project, record_copy};
@@ -16,7 +16,9 @@ use crate::state::{Stored, remove_tree};
 #[derive(Debug)]
 pub struct Session {
     started: Moment,
-    project: PathBuf,
+    pub(super) stored: Stored,
+    /// The most that a change set may hold.
+    pub(super) max_bytes: u64,
     record: Option<Record>,
     guards: Arc<[Guard]>,
     pub(super) inbox: Inbox,
@@ -38,12 +40,12 @@ impl Session {
                 Flag::Behind.set(stored, true)?;
             }
         }
-        let (project, guards) = (stored.record.project.clone(), Arc::clone(&setup.guards));
         Ok(Self {
             started: setup.started,
-            project,
+            stored: stored.clone(),
+            max_bytes,
             record,
-            guards,
+            guards: Arc::clone(&setup.guards),
             inbox: Inbox::default(),
             warnings: setup.warnings.clone(),
         })
@@ -68,7 +70,7 @@ impl Session {
 
     /// A note for the user, if this piece of a call's output complains of a limit of the workspace.
     pub fn hint(&self, output: &[u8]) -> Option<String> {
-        hints::for_output(self.record.as_ref().map(|record| record.form), &self.project, output)
+        hints::for_output(self.record.as_ref().map(|record| record.form), &self.stored.record.project, output)
     }
 
     /// Notes on what calls have left in a checkout that they work on in place.
@@ -78,18 +80,22 @@ impl Session {
 
     /// For a sandbox that has stopped: records the base of each change while it is fresh, and says what there is.
     /// `None` means that nothing would be lost with the workspace.
-    pub fn end(&self, stored: &Stored, max_bytes: u64) -> Option<String> {
+    pub fn end(&self) -> Option<String> {
+        let stored = &self.stored;
         self.record.as_ref().filter(|record| !record.is_untouched(stored))?;
         let name = &stored.record.name;
         let summary = match self.inbox.take_failure() {
             Some(failure) if Flag::Behind.is_set(stored) => Err(failure),
-            _ => Opened::at_rest(stored, max_bytes).and_then(|mut opened| {
+            _ => Opened::at_rest(stored, self.max_bytes).and_then(|mut opened| {
                 opened.make_independent()?;
                 Ok(opened.summary())
             }),
         };
         summary.unwrap_or_else(|error| {
-            Some(format!("sandbox {name} keeps its changes, but they were not listed: {error}"))
+            Some(format!(
+                "sandbox {name} keeps its changes, but they were not listed: {error}{}",
+                super::why_behind(stored)
+            ))
         })
     }
 }
@@ -152,4 +158,43 @@ fn resume(setup: &Setup, form: Form, mut record: Record, stored: &Stored, max_by
         earlier.hidden = earlier.hidden.paths().chain(now.hidden.paths()).cloned().collect();
     }
     Ok(record)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::os::unix::net::UnixStream;
+
+    use chock_wire::changes::Opening;
+
+    use super::*;
+
+    #[test]
+    fn the_user_hears_why_a_guest_did_not_send_its_last_changes() {
+        let (state, project) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let record = serde_json::from_str(include_str!("../../tests/fixtures/sandbox-v1/sandbox.json")).unwrap();
+        let stored = Stored { path: state.path().into(), record };
+        let mut record: Record = serde_json::from_str(include_str!("../../tests/fixtures/workspace-v1.json")).unwrap();
+        record.trees.truncate(1);
+        (record.form, record.trees[0].root) = (Form::Guest, project.path().into());
+        record.write(&stored).unwrap();
+        let (started, record, guards, inbox) = (Moment::now(), Some(record), Arc::default(), Inbox::default());
+        let session =
+            Arc::new(Session { started, stored, max_bytes: 1 << 20, record, guards, inbox, warnings: Vec::new() });
+        let send = |opening: Opening, bytes: &[u8]| {
+            let mut stream = UnixStream::from(session.accept_stream(drop).unwrap().unwrap());
+            stream.write_all(&[&[opening.to_byte()], bytes].concat()).unwrap();
+            stream.shutdown(std::net::Shutdown::Write).unwrap();
+            _ = stream.read(&mut [0]);
+        };
+        for breaks_off in [false, true] {
+            Flag::Behind.set(&session.stored, true).unwrap();
+            if breaks_off {
+                send(Opening::Tree { tree: 0, is_last: true, is_unchanged: false, has_renames: false }, b"cut");
+            }
+            send(Opening::Failed, b"cannot open \x1b");
+            let said = session.end().unwrap();
+            assert!(said.contains(r"(the guest says: cannot open \x1b)"), "{said}");
+        }
+    }
 }

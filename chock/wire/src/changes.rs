@@ -12,6 +12,8 @@ pub enum Opening {
     Offer,
     /// The guest is stopping, and needs time to get its last change sets ready.
     Busy,
+    /// The last change sets could not be sent, and the error's text follows.
+    Failed,
     /// The tree's change set follows, unless it is unchanged. The last one is sent after every call has ended.
     Tree { tree: u8, is_last: bool, is_unchanged: bool, has_renames: bool },
 }
@@ -19,11 +21,13 @@ pub enum Opening {
 impl Opening {
     const OFFER: u8 = 0x10;
     const BUSY: u8 = 0x11;
+    const FAILED: u8 = 0x12;
 
     pub fn to_byte(self) -> u8 {
         match self {
             Self::Offer => Self::OFFER,
             Self::Busy => Self::BUSY,
+            Self::Failed => Self::FAILED,
             Self::Tree { tree, is_last, is_unchanged, has_renames } => {
                 tree & 1 | u8::from(is_last) << 1 | u8::from(is_unchanged) << 2 | u8::from(has_renames) << 3
             }
@@ -35,6 +39,7 @@ impl Opening {
         match byte {
             Self::OFFER => Some(Self::Offer),
             Self::BUSY => Some(Self::Busy),
+            Self::FAILED => Some(Self::Failed),
             ..Self::OFFER => {
                 Some(Self::Tree { tree: byte & 1, is_last: bit(1), is_unchanged: bit(2), has_renames: bit(3) })
             }
