@@ -169,14 +169,23 @@ fn what_an_apply_could_not_bring_is_kept(scene: &Scene) -> Result<()> {
     chock(scene, &["rm", "deep"])?.failed(125, &["holds changes"]).map(drop)
 }
 
-fn a_journal_that_cannot_be_played_back_is_kept(scene: &Scene) -> Result<()> {
+fn removal_puts_an_interrupted_apply_right_or_keeps_its_journal(scene: &Scene) -> Result<()> {
     scene.run(&["--name", "cut"], "echo work > file")?.ok()?;
     scene.run(&["--name", "other"], "true")?.ok()?;
     let journal = scene.file(scene.state.join("sandboxes/cut/changes/0/journal"), "damaged")?;
     chock(scene, &["rm", "--force", "cut"])?.failed(125, &["interrupted apply", text(&journal)])?;
     chock(scene, &["prune", "--force"])?.failed(125, &["interrupted apply", "logs: 1"])?;
-    fs::remove_file(journal)?;
-    chock(scene, &["rm", "--force", "cut"])?.ok().map(drop)
+
+    // A real journal, put in its second phase: the first old entry has been moved away, and something has its place.
+    let mut real = include_bytes!("../changes/tests/fixtures/v1/journal").to_vec();
+    real[12] = 1;
+    let stage = str::from_utf8(&real[16..][..real[15].into()])?;
+    scene.file(format!("{stage}/old-0"), "original")?;
+    scene.file("dir/edited", "since")?;
+    fs::write(journal, &real)?;
+    chock(scene, &["rm", "--force", "cut"])?
+        .failed(0, &["rolled back", &format!("{stage}-0-dir is the original")])
+        .map(drop)
 }
 
 fn the_next_call_waits_confined_and_costs_nothing(scene: &Scene) -> Result<()> {
@@ -220,9 +229,9 @@ fn main() -> ExitCode {
         on(&[Rig::Native], "what_an_apply_could_not_bring_is_kept", &[], what_an_apply_could_not_bring_is_kept),
         on(
             &[Rig::Native],
-            "a_journal_that_cannot_be_played_back_is_kept",
+            "removal_puts_an_interrupted_apply_right_or_keeps_its_journal",
             &[],
-            a_journal_that_cannot_be_played_back_is_kept,
+            removal_puts_an_interrupted_apply_right_or_keeps_its_journal,
         ),
         on(&[Rig::User], "only_its_owner_reaches_it", &[], only_its_owner_reaches_it),
         on(&[Rig::Native], "a_version_1_sandbox_starts", &[], a_version_1_sandbox_starts),
