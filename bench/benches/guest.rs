@@ -13,7 +13,7 @@ use chock_bench::{Bench, Comparison, Contestant, Place, Project, is_trial, run_t
 
 const NAME: &str = "bench";
 const CHANGE: &str = "dd if=/dev/urandom of=/dev/null bs=10M count=1 iflag=fullblock status=none";
-/// Longer than the guest may trust what it knows of the project, as between an agent's calls.
+/// As between an agent's calls, and longer than the guest trusts what it knows of a directory that is not watched.
 const CACHE_TIME: Duration = Duration::from_millis(1100);
 const SOURCES: usize = 20;
 
@@ -136,25 +136,32 @@ fn checkout() -> Result<Rc<Guest>> {
     let commit = "git init -q && git add -A && git -c user.name=a -c user.email=a@example.com commit -qm All";
     run_to_end(Command::new("sh").args(["-c", commit]).current_dir(&project.path))?;
     let guest = Guest::start(project)?;
-    guest.run("cp -a . /tmp/own").map(|_| guest)
+    // Git reads every file again until its index has this user's ids, and is newer than they are.
+    guest.run("git clone -q . /tmp/own && sleep 1 && git status && git -C /tmp/own status").map(|_| guest)
 }
 
 fn files(bench: &mut Bench) -> Result<()> {
     let mut slot = None;
-    for (name, work) in [("files/git_status", "git status"), ("files/compile", "gcc -O2 -c main.c")] {
+    for (name, work, is_edited) in [
+        ("files/git_status", "git status", false),
+        ("files/compile", "gcc -O2 -c main.c", false),
+        ("files/git_status_after_edit", "git status", true),
+    ] {
         bench.compare(name, Place::Guest, || {
             let guest = shared(&mut slot, checkout)?;
             let [share, own] = [("the share", "."), ("the guest's own disk", "/tmp/own")].map(|(place, directory)| {
                 let guest = Rc::clone(&guest);
                 Contestant::self_timed(format!("{work} on {place}"), move || {
+                    if is_edited && directory == "." {
+                        let saved = guest.0.path.join("saved");
+                        fs::write(&saved, "edited\n")
+                            .and_then(|()| fs::rename(saved, guest.0.path.join("tree/0/0")))?;
+                    }
                     guest.run(&format!("cd {directory} && {work}"))
                 })
             });
-            Ok(Comparison::new(share).beside(own.target(1.3)).pausing(if is_trial() {
-                Duration::ZERO
-            } else {
-                CACHE_TIME
-            }))
+            let pause = if is_trial() { Duration::ZERO } else { CACHE_TIME };
+            Ok(Comparison::new(share).beside(own.target(1.3)).pausing(pause))
         })?;
     }
     Ok(())

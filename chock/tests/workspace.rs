@@ -23,6 +23,7 @@ fn main() -> ExitCode {
     let cases = [
         on(EVERY_RIG, "changes_are_reviewed_then_applied", GIT, changes_are_reviewed_then_applied),
         on(EVERY_RIG, "a_lasting_sandbox_is_applied_bit_by_bit", GIT, a_lasting_sandbox_is_applied_bit_by_bit),
+        on(&[Rig::Microvm], "a_guest_s_only_call_sees_a_save", GIT, a_guest_s_only_call_sees_a_save),
         on(EVERY_RIG, "a_real_copy_renames_and_hides", GIT, a_real_copy_renames_and_hides),
         on(EVERY_RIG, "hidden_files_upset_neither_git_nor_the_diff", GIT, hidden_files_upset_neither_git_nor_the_diff),
         on(EVERY_RIG, "in_place_commits_work_and_hooks_do_not", GIT, in_place_commits_work_and_hooks_do_not),
@@ -160,36 +161,52 @@ fn a_lasting_sandbox_is_applied_bit_by_bit(scene: &Scene) -> Result<()> {
 
 /// What an editor, a checkout and an apply do to the files beneath a sandbox that runs. It leaves them as they were.
 fn the_project_stays_live(scene: &Scene, sandbox: &Lasting<'_>) -> Result<()> {
-    // A guest may go this long on what it has cached.
-    let settle = || std::thread::sleep(Duration::from_millis(if scene.rig == Rig::Microvm { 1200 } else { 0 }));
-    host(
-        scene,
-        "mkdir -p live/tree; cd live; for f in saved gone moved tree/f; do echo old >$f; done; ln -s gone link",
-    )?;
-    settle();
-    same(sandbox.exec("cd live; test ! -e added; cat saved link tree/f")?, "old\nold\nold")?;
+    let files = "saved gone moved tree/f appended";
+    host(scene, &format!("mkdir -p live/tree; cd live; for f in {files}; do echo old >$f; done; ln -s gone link"))?;
+    same(sandbox.exec("cd live; test ! -e added; cat saved link tree/f appended")?, "old\nold\nold\nold")?;
     let edits = "cd live; echo saved >t; mv t saved; rm -r gone tree; mkdir tree; echo tree >tree/f; echo added >added";
     host(scene, &format!("{edits}; ln -sf saved link"))?;
-    settle();
     same(sandbox.exec("cd live; test ! -e gone; cat saved link tree/f added")?, "saved\nsaved\ntree\nadded")?;
+    same(sandbox.exec("cd live; test ! -x appended; test ! -e tree/g; ls tree")?, "f")?;
+    host(scene, "cd live; echo more >>appended; chmod +x appended; touch tree/g")?;
+    same(sandbox.exec("cd live; test -x appended; test -e tree/g; ls tree; cat appended")?, "f\ng\nold\nmore")?;
 
     chock(scene, "stop box")?.ok()?;
     chock(scene, "start box")?.ok()?;
     sandbox.exec("cd live; mv moved renamed; echo box >>saved")?;
     chock(scene, "apply -- live")?.ok()?;
-    settle();
     same(sandbox.exec("cd live; cat renamed renamed saved")?, "old\nold\nsaved\nbox")?;
     if scene.rig == Rig::Microvm {
         // Within one call too, and while the old file is open.
-        let script = "cd live; exec 3<added; cat added; read saved; cat added";
+        let script = "cd live; exec 3<added 4<appended; cat added; read saved; cat added";
         let mut call = spawn_until_ready(&mut scene.chock(&["exec", "box", "--", "sh", "-ec", script]))?;
-        host(scene, "echo saved again >t; mv t live/added")?;
-        settle();
+        host(scene, "echo saved again >t; mv t live/added; rm live/appended")?;
+        // The call that runs keeps the removed file's name in use while this one starts.
+        sandbox.exec("true")?;
         call.stdin.take().map(|mut input| writeln!(input)).transpose()?;
         same(Ran::from(call.wait_with_output()?).ok()?, "saved again")?;
+        same(sandbox.exec("cd live; test ! -e appended; test ! -e later; cat added tree/f")?, "saved again\ntree")?;
+
+        // A guest that is restored remembers the project as it was.
+        chock(scene, "checkpoint box before")?.ok()?;
+        host(scene, "cd live; echo since >added; echo since >later")?;
+        chock(scene, "restore box before")?.ok()?;
+        same(sandbox.exec("cd live; cat added later tree/f")?, "since\nsince\ntree")?;
+        host(scene, "echo restored >>live/tree/f")?;
+        same(sandbox.exec("cat live/tree/f")?, "tree\nrestored")?;
     }
     sandbox.exec("rm -r live")?;
     host(scene, "rm -r live").map(drop)
+}
+
+fn a_guest_s_only_call_sees_a_save(scene: &Scene) -> Result<()> {
+    checkout(scene, "echo old >saved")?;
+    // Long enough for the guest to ask for news, and then to be promised the file.
+    let script = "sleep 2; cat saved; until grep -q new saved; do sleep 0.2; done";
+    let words = [&["run", "--timeout", "2m"], scene.driver_flags(), &["--", "sh", "-ec", script]].concat();
+    let call = spawn_until_ready(&mut scene.chock(&words))?;
+    host(scene, "echo brand new >t; mv t saved")?;
+    Ran::from(call.wait_with_output()?).ok().map(drop)
 }
 
 fn a_real_copy_renames_and_hides(scene: &Scene) -> Result<()> {
