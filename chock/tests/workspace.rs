@@ -7,7 +7,6 @@ mod common;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{ExitCode, Stdio};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use chock_testkit::{Need, eventually};
