@@ -46,13 +46,16 @@ mod driver;
 mod error;
 mod events;
 mod exit;
+mod files;
 mod home;
 mod plan;
 mod policy;
 mod retention;
+mod root;
 mod sandbox;
 mod spawner;
 mod state;
+mod text;
 mod workspace;
 
 pub use changes::{Changes, Summary};

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use crate::checkpoint::Shelf;
 use crate::error::Result;
-use crate::state::{Lock, Stored, clear_doomed, write_atomically};
+use crate::files::write_atomically;
+use crate::state::{Lock, Stored, clear_doomed};
 use crate::workspace;
 
 /// How many logs of runs that changed nothing are kept.

@@ -5,7 +5,6 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
@@ -14,6 +13,7 @@ use rustix::io::Errno;
 use rustix::net::SendFlags;
 
 use super::{GLANCE, MAX_ANSWER_BYTES, Patience};
+use crate::files::socket_address;
 use crate::home::Home;
 use crate::state::Stored;
 
@@ -28,9 +28,8 @@ fn directory_for(stored: &Stored) -> PathBuf {
     stored.path.ancestors().nth(2).unwrap_or(&stored.path).join(DIRECTORY)
 }
 
-/// A socket's address is too short for most paths, so it is reached through its directory's descriptor.
 pub fn socket_in(directory: &File) -> PathBuf {
-    format!("/proc/self/fd/{}/socket", directory.as_raw_fd()).into()
+    socket_address(directory, "socket")
 }
 
 fn connect(directory: &Path) -> io::Result<UnixStream> {

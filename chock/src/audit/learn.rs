@@ -53,11 +53,6 @@ pub struct Learner<'a> {
     is_incomplete: bool,
 }
 
-/// The grants are only checked, so no change is ever kept there.
-pub fn resolve_unstarted(policy: &Policy) -> Result<Resolved> {
-    Resolved::new(policy, &crate::state::layer_in(&crate::state::sandboxes(&policy.home).join("unstarted")))
-}
-
 fn holds_credentials(path: &Path) -> bool {
     let is_above = |place: PathBuf| place.starts_with(path) && place.symlink_metadata().is_ok();
     // `.config/gh` is in a home directory, and also in that one's `.config`.
@@ -68,7 +63,7 @@ fn holds_credentials(path: &Path) -> bool {
 
 impl<'a> Learner<'a> {
     pub fn new(policy: &'a Policy) -> Result<Self> {
-        let view = View::new(policy, &resolve_unstarted(policy)?);
+        let view = View::new(policy, &Resolved::unstarted(policy)?);
         Ok(Self { policy, view, network: policy.settings.network(), needs: BTreeSet::new(), is_incomplete: false })
     }
 
@@ -166,7 +161,7 @@ impl<'a> Learner<'a> {
         let (mut policy, mut layer) = (self.policy.clone(), Layer::default());
         layer.set(key, value, &Context { home: None, directory: "/".into() }, Origin::flag(key))?;
         policy.settings.add(layer);
-        resolve_unstarted(&policy).map(drop)
+        Resolved::unstarted(&policy).map(drop)
     }
 
     pub fn propose(self) -> Proposal {

@@ -5,7 +5,8 @@ use chock_changes::Choice;
 use super::notes::{list, list_held};
 use super::{Changes, Say, Summary, paths_of};
 use crate::error::Result;
-use crate::workspace::{Opened, count};
+use crate::text::count;
+use crate::workspace::Opened;
 
 impl Changes<'_> {
     pub(crate) fn bring_in(&self, say: Say) -> Result<Summary> {

@@ -3,7 +3,7 @@
 use chock_changes::Change;
 
 use super::Say;
-use crate::workspace::count;
+use crate::text::count;
 
 /// A sandbox can make any number of changes.
 const MAX_LISTED: usize = 50;

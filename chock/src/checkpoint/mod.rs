@@ -24,8 +24,9 @@ use serde::{Deserialize, Serialize};
 
 pub use self::guest::Map;
 use crate::error::{Doing, Error, Result};
+use crate::files::{read_versioned, remove_tree};
 use crate::home::create_private;
-use crate::state::{Stored, remove_tree};
+use crate::state::Stored;
 
 const FORMAT_VERSION: u32 = 1;
 const MANIFEST: &str = "checkpoint.json";
@@ -157,12 +158,13 @@ impl Shelf {
     }
 
     pub fn open(&self, tag: &Name) -> Result<Checkpoint> {
-        let bytes = fs::read(self.expect(tag)?.join(MANIFEST)).map_err(|error| self.damaged(tag, error))?;
-        let value: serde_json::Value = serde_json::from_slice(&bytes).map_err(|error| self.damaged(tag, error))?;
-        if value["version"].as_u64().is_some_and(|version| version > FORMAT_VERSION.into()) {
-            return Err(Error::state(format_args!("a newer chock made checkpoint {tag}; upgrade chock")));
-        }
-        let manifest = serde_json::from_value(value).map_err(|error| self.damaged(tag, error))?;
+        let manifest =
+            read_versioned(&self.expect(tag)?.join(MANIFEST), FORMAT_VERSION).map_err(|error| match error.kind() {
+                io::ErrorKind::Unsupported => {
+                    Error::state(format_args!("a newer chock made checkpoint {tag}; upgrade chock"))
+                }
+                _ => self.damaged(tag, error),
+            })?;
         Ok(Checkpoint { tag: tag.clone(), manifest, notes: Vec::new() })
     }
 

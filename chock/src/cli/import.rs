@@ -7,10 +7,10 @@ use chock_policy::import::{Files, Imported, Site};
 use chock_policy::plan::Content;
 use chock_policy::{Context, Layer, Origin, Pattern, Sources};
 
-use super::policy::resolve;
 use super::{say, table};
 use crate::error::{Doing, Result, printable};
 use crate::home::{self, Home};
+use crate::plan::Resolved;
 use crate::policy::{Policy, find_project, read_file};
 
 #[derive(Debug, clap::Args)]
@@ -38,7 +38,7 @@ impl Host {
 
     /// The host's files that a sandbox has unasked, outside the project.
     fn shown(&self, with_toolchains: bool) -> Result<Vec<PathBuf>> {
-        let resolved = resolve(&self.policy("toolchains", &with_toolchains.to_string())?)?;
+        let resolved = Resolved::unstarted(&self.policy("toolchains", &with_toolchains.to_string())?)?;
         let hosts = resolved.root.iter().filter_map(|(target, content, _)| match content {
             Content::File(copy) => std::fs::read(target).is_ok_and(|own| own == *copy).then(|| target.into()),
             Content::Overlay { layer: Some(_), .. } => None,
@@ -81,7 +81,7 @@ impl Files for Host {
 
     fn refusal(&self, key: &str, path: &Path) -> Option<String> {
         let Some(text) = path.to_str() else { return Some("its name is not UTF-8".into()) };
-        let error = self.policy(key, text).and_then(|policy| resolve(&policy)).err()?.to_string();
+        let error = self.policy(key, text).and_then(|policy| Resolved::unstarted(&policy)).err()?.to_string();
         Some(error.strip_prefix(&format!("{key}: ")).unwrap_or(&error).into())
     }
 }

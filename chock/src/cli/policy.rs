@@ -14,7 +14,6 @@ use crate::error::{Doing, Error, Result};
 use crate::home::Home;
 use crate::plan::Resolved;
 use crate::policy::{FILE_NAME, find_project, read_file, trust};
-use crate::state;
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Policy {
@@ -59,7 +58,7 @@ impl Policy {
     pub fn perform(self) -> Result<u8> {
         match self {
             Self::Init(place) => init(&place)?,
-            Self::Check(options) => resolve(&options.load()?).map(|_| say("the policy is valid"))?,
+            Self::Check(options) => Resolved::unstarted(&options.load()?).map(|_| say("the policy is valid"))?,
             Self::Show { options, json } => show(&options.load()?, json)?,
             Self::Trust(place) => accept(&place)?,
             Self::Import(import) => import.perform()?,
@@ -67,10 +66,6 @@ impl Policy {
         }
         Ok(0)
     }
-}
-
-pub(super) fn resolve(policy: &crate::Policy) -> Result<Resolved> {
-    Resolved::new(policy, &state::layer_in(&state::sandboxes(&policy.home)))
 }
 
 fn template(driver: Driver) -> String {
@@ -138,7 +133,7 @@ fn access(content: &Content) -> Option<&'static str> {
 }
 
 fn show(policy: &crate::Policy, json: bool) -> Result<()> {
-    let resolved = resolve(policy)?;
+    let resolved = Resolved::unstarted(policy)?;
     let text = |path: &Path| path.to_string_lossy().into_owned();
     let settings: Vec<_> =
         policy.settings.explain().into_iter().map(|(key, value, origin)| [key.into(), value, origin]).collect();

@@ -9,10 +9,11 @@ use std::os::fd::OwnedFd;
 use std::thread::JoinHandle;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::retry_on_intr;
 
 use crate::background;
 use crate::error::{Doing, Result};
+use crate::files::write_all;
 
 const ESCAPE: u8 = 0x1b;
 /// A longer sequence is none that matters here.
@@ -106,17 +107,6 @@ impl Drop for Screen {
     }
 }
 
-/// Another program may have made the terminal non-blocking.
-fn show(mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        match retry_on_intr(|| rustix::io::write(stdout(), bytes)) {
-            Err(Errno::AGAIN) => _ = poll(&mut [PollFd::new(&stdout(), PollFlags::OUT)], None),
-            written => bytes = &bytes[written?..],
-        }
-    }
-    Ok(())
-}
-
 fn relay(mut output: PipeReader, ended: &PipeReader) -> io::Result<()> {
     let (mut modes, mut buffer) = (Modes::default(), vec![0; 64 * 1024]);
     loop {
@@ -124,10 +114,10 @@ fn relay(mut output: PipeReader, ended: &PipeReader) -> io::Result<()> {
         retry_on_intr(|| poll(&mut polled, None))?;
         let count = if polled[0].revents().is_empty() { 0 } else { output.read(&mut buffer)? };
         if count == 0 {
-            return show(modes.undoing().as_bytes());
+            return write_all(stdout(), modes.undoing().as_bytes());
         }
         modes.watch(&buffer[..count]);
-        show(&buffer[..count])?;
+        write_all(stdout(), &buffer[..count])?;
     }
 }
 

@@ -78,7 +78,7 @@ mod tests {
     use chock_policy::plan::{Cap, Ids, Limits};
 
     use super::*;
-    use crate::plan::source;
+    use crate::root::source;
 
     #[test]
     fn what_narrows_a_share_holds_on_the_monitor_s_side() {

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::Root;
 use super::system::User;
 use super::toolchains::Toolchains;
 use crate::error::Result;
 use crate::policy::Policy;
+use crate::root::Root;
 
 const SYSTEM_PATH: &[&str] = &["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 

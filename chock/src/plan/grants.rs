@@ -8,10 +8,11 @@ use chock_policy::plan::{Class, Content};
 use chock_policy::{Driver, Origin};
 use rustix::fs::{Access, StatVfsMountFlags};
 
-use super::{Root, source, system};
+use super::system;
 use crate::error::Result;
 use crate::home::resolve;
 use crate::policy::Policy;
+use crate::root::{Root, source};
 use crate::workspace::Setup;
 
 /// The devices that a guest's kernel has besides those of every sandbox.

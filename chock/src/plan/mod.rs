@@ -7,52 +7,17 @@ mod reach;
 mod system;
 mod toolchains;
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use chock_confine::identity::Identity;
-use chock_policy::plan::{Cap, Class, Content, Limits, Node, Plan, Scratch, Source};
-use chock_policy::{Limit, Origin};
+use chock_policy::Limit;
+use chock_policy::plan::{Cap, Limits, Node, Plan, Scratch};
 
 use crate::error::Result;
 use crate::policy::Policy;
-
-/// The private root, by target. Paths sort with each directory before what is in it.
-#[derive(Debug, Default)]
-pub struct Root(BTreeMap<PathBuf, (Content, Origin)>);
-
-impl Root {
-    /// Replaces whatever was at `target`.
-    pub fn put(&mut self, target: impl Into<PathBuf>, content: Content, origin: &Origin) {
-        self.0.insert(target.into(), (content, origin.clone()));
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (&Path, &Content, &Origin)> {
-        self.0.iter().map(|(target, (content, origin))| (target.as_path(), content, origin))
-    }
-
-    /// What the mount that holds `path` is made of.
-    pub fn holder(&self, path: &Path) -> Option<&Content> {
-        path.ancestors().find_map(|above| Some(&self.0.get(above)?.0))
-    }
-
-    /// Whether the host's `path` can be seen inside.
-    pub fn shows(&self, path: &Path) -> bool {
-        self.holder(path).is_some_and(|content| content.source().is_some())
-    }
-
-    /// Chock's own files give way where a grant shows the host's.
-    fn drop_covered(&mut self) {
-        let is_covered = |(target, (content, _)): (&PathBuf, &(Content, Origin))| {
-            let is_own = matches!(content, Content::File(_) | Content::Link(_));
-            (is_own && target.parent().is_some_and(|parent| self.shows(parent))).then(|| target.clone())
-        };
-        for target in self.0.iter().filter_map(is_covered).collect::<Vec<_>>() {
-            self.0.remove(&target);
-        }
-    }
-}
+use crate::root::Root;
+use crate::state;
 
 /// A policy, resolved against the host as it is now.
 #[derive(Debug)]
@@ -61,10 +26,6 @@ pub struct Resolved {
     pub root: Root,
     pub workspace: crate::workspace::Setup,
     pub environment: Vec<(OsString, OsString)>,
-}
-
-pub fn source(path: impl Into<PathBuf>, class: Class) -> Source {
-    Source { path: path.into(), class }
 }
 
 fn cap<T>(limit: Limit<'_, T>, value: impl Fn(T) -> u64) -> Cap {
@@ -84,6 +45,11 @@ impl Resolved {
         reach::check(policy, &root)?;
         let environment = environment::build(policy, &root, &user, toolchains)?;
         Ok(Self { identity, root, workspace, environment })
+    }
+
+    /// For a policy that is only checked or explained, so that no change is ever kept in its layer.
+    pub fn unstarted(policy: &Policy) -> Result<Self> {
+        Self::new(policy, &state::layer_in(&state::sandboxes(&policy.home).join("unstarted")))
     }
 
     /// The plan for the native driver. The microvm driver derives its own from it.

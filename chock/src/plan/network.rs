@@ -7,8 +7,9 @@ use chock_broker::Broker;
 use chock_policy::Origin;
 use chock_policy::plan::{Class, Content};
 
-use super::{Resolved, source};
+use super::Resolved;
 use crate::connect::{INNER_DIRECTORY, INNER_EXECUTABLE};
+use crate::root::source;
 
 const BUNDLE: &str = "/.chock/authorities.pem";
 const JAVA_BUNDLE: &str = "/.chock/authorities.jks";

@@ -6,10 +6,10 @@ use chock_policy::network::{SecretFrom, Source};
 use chock_policy::plan::{Class, Content};
 use chock_policy::{Approver, Context, Origin, Setting};
 
-use super::Root;
 use crate::error::Result;
 use crate::home::resolve;
 use crate::policy::Policy;
+use crate::root::Root;
 
 pub fn check(policy: &Policy, root: &Root) -> Result<()> {
     let context = Context { home: policy.home.user.clone(), directory: "/".into() };

@@ -8,7 +8,7 @@ use chock_confine::call::HOSTNAME;
 use chock_policy::Origin;
 use chock_policy::plan::{Class, Content, Ids};
 
-use super::{Root, source};
+use crate::root::{Root, source};
 
 pub const DIRECTORIES: &[&str] = &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 

@@ -4,8 +4,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Doing, Result};
+use crate::files::write_atomically;
 use crate::home::{Home, create_private};
-use crate::state::write_atomically;
 
 /// Relative paths in a policy depend on where it is, so trust is bound to the place too.
 fn record_path(home: &Home, policy: &Path) -> PathBuf {

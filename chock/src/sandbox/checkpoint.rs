@@ -8,7 +8,8 @@ use super::{Basis, Sandbox, memo, steward};
 use crate::checkpoint::{Checkpoint, Draft, Shelf, parse_tag};
 use crate::error::{Doing, Result};
 use crate::policy::Policy;
-use crate::workspace::{self, sample};
+use crate::text::sample;
+use crate::workspace;
 
 /// A note on what calls can change that no checkpoint covers.
 pub(super) fn outside(policy: &Policy) -> Option<String> {

@@ -28,7 +28,6 @@ use chock_policy::{Driver, Name};
 use chock_wire::steward::{Freshness, Request};
 
 pub(crate) use self::call::{Remote, Running};
-pub(crate) use self::disk::measure as measure_disk;
 pub(crate) use self::gate::{Admitted, Gate};
 use self::network::Network;
 use self::pump::Pump;

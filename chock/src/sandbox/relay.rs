@@ -1,7 +1,7 @@
 //! Copies a call's standard streams to and from the caller's files. Those may block, so each has a thread.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
@@ -15,6 +15,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use super::control::violation;
 use super::shared::Shared;
 use crate::error::{Doing, Result};
+use crate::files::write_all;
 
 /// The pump's side of a call's input. Dropping it stops the reading, so nothing typed after the call is taken.
 #[derive(Debug)]
@@ -111,22 +112,6 @@ pub struct Outlet {
     writer: Option<(mpsc::Sender<Vec<u8>>, Writer)>,
     /// How much has come that has not been passed on.
     queued: Arc<AtomicUsize>,
-}
-
-/// The caller's file may be non-blocking.
-fn write_all(mut destination: &File, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        match destination.write(bytes) {
-            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
-            Ok(count) => bytes = &bytes[count..],
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                _ = poll(&mut [PollFd::new(destination, PollFlags::OUT)], None)
-            }
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
 }
 
 impl Outlet {

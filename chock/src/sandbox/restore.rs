@@ -19,7 +19,8 @@ use crate::checkpoint::{Checkpoint, Draft, Map, Shelf, parse_tag};
 use crate::driver::KnownDisk;
 use crate::error::{Error, Result};
 use crate::state::Stored;
-use crate::workspace::{self, sample};
+use crate::text::sample;
+use crate::workspace;
 
 const CALLS_ENDING_PAUSE: Duration = Duration::from_millis(1);
 const ONLY_FILES: &str = "no process runs, and /tmp and the home directory are empty";

@@ -1,15 +1,18 @@
 //! Whether a stored sandbox runs, starting it again, and removing it.
 
 use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{Lock, RECORD, Stored, remove_tree, write_atomically};
+use super::{Lock, RECORD, Stored};
 use crate::error::{Doing, Error, Result};
+use crate::files::{remove_tree, socket_address, write_atomically};
 use crate::policy::Policy;
 
+const CONTROL: &str = "control";
 /// Another command may hold the lock for a moment, only to see whether the sandbox runs.
 const LOCK_TRIES: u32 = 25;
 const LOCK_PAUSE: Duration = Duration::from_millis(10);
@@ -37,7 +40,13 @@ pub fn clear_doomed(sandboxes: &Path) {
 
 impl Stored {
     pub fn control_socket(&self) -> PathBuf {
-        self.path.join("control")
+        self.path.join(CONTROL)
+    }
+
+    /// Calls `act` with an address of that socket which is short enough to bind or connect to.
+    pub fn at_control_socket<T>(&self, act: impl FnOnce(PathBuf) -> io::Result<T>) -> io::Result<T> {
+        let directory = File::open(&self.path)?;
+        act(socket_address(&directory, CONTROL))
     }
 
     pub fn detached_output(&self) -> PathBuf {

@@ -15,7 +15,6 @@
 //! The supervisor holds a lock on the directory for as long as the sandbox runs.
 
 mod lifecycle;
-mod remove;
 
 use std::fs::{self, File};
 use std::io;
@@ -27,8 +26,8 @@ use chock_policy::{Driver, Name};
 use serde::{Deserialize, Serialize};
 
 pub use self::lifecycle::{Life, clear_doomed};
-pub use self::remove::remove_tree;
 use crate::error::{Doing, Error, Result};
+use crate::files::{read_versioned, remove_tree, write_atomically};
 use crate::home::{Home, create_private};
 use crate::policy::Policy;
 
@@ -58,12 +57,6 @@ pub struct Stored {
 /// Proof that no other process runs or removes the sandbox.
 #[derive(Debug)]
 pub struct Lock(#[expect(dead_code, reason = "closing the file is what unlocks it")] File);
-
-/// Readers see the old content or the new, never a part.
-pub fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let partial = path.with_extension(format!("{}.partial", std::process::id()));
-    fs::write(&partial, bytes).and_then(|()| fs::rename(&partial, path)).inspect_err(|_| _ = fs::remove_file(&partial))
-}
 
 pub fn sandboxes(home: &Home) -> PathBuf {
     home.state.join("sandboxes")
@@ -123,11 +116,7 @@ impl Stored {
     }
 
     fn read(path: PathBuf) -> io::Result<Self> {
-        let value: serde_json::Value = serde_json::from_slice(&fs::read(path.join(RECORD))?)?;
-        if value["version"].as_u64().is_some_and(|version| version > FORMAT_VERSION.into()) {
-            return Err(io::Error::other("a newer chock made it; upgrade chock"));
-        }
-        Ok(Self { path, record: serde_json::from_value(value)? })
+        Ok(Self { record: read_versioned(&path.join(RECORD), FORMAT_VERSION)?, path })
     }
 
     pub fn find(home: &Home, name: &Name) -> Result<Option<Self>> {

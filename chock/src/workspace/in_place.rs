@@ -5,7 +5,7 @@ use chock_policy::Origin;
 use chock_policy::plan::{Class, Content};
 
 use crate::error::Result;
-use crate::plan::{Root, source};
+use crate::root::{Root, source};
 
 const MAX_REPORTED: usize = 20;
 

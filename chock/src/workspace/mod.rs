@@ -25,11 +25,12 @@ use chock_changes::{Project, Recovery, Store};
 use serde::{Deserialize, Serialize};
 
 pub use self::mounts::Setup;
-pub use self::opened::{Opened, count, sample};
+pub use self::opened::Opened;
 pub use self::saved::{copy_layers, exchange_layers, expect_earlier_changes};
 pub use self::session::Session;
 use crate::error::{Doing, Error, Result, printable};
-use crate::state::{Life, Lock, Stored, remove_tree, write_atomically};
+use crate::files::{read_versioned, remove_tree, write_atomically};
+use crate::state::{Life, Lock, Stored};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -84,15 +85,10 @@ impl Record {
 
     /// `None` if the sandbox has no copy: it works in place, or has changed nothing.
     fn read(stored: &Stored) -> Result<Option<Self>> {
-        let reading = format!("read {}", Self::path(stored).display());
-        let value: serde_json::Value = match fs::read(Self::path(stored)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            bytes => serde_json::from_slice(&bytes.doing(&reading)?).doing(&reading)?,
-        };
-        if value["version"] != FORMAT_VERSION {
-            return Err("a newer chock made it; upgrade chock").doing(reading);
+        match read_versioned(&Self::path(stored), FORMAT_VERSION) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            read => read.map(Some).doing(format_args!("read {}", Self::path(stored).display())),
         }
-        serde_json::from_value(value).map(Some).doing(reading)
     }
 
     fn write(&self, stored: &Stored) -> Result<()> {

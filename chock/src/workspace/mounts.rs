@@ -8,11 +8,11 @@ use chock_confine::identity::Identity;
 use chock_policy::plan::{Class, Content, Cover};
 use chock_policy::{Driver, Origin, Trace, Workspace};
 
-use super::opened::sample;
 use super::{Form, in_place, layer};
 use crate::error::Result;
-use crate::plan::{Root, source};
 use crate::policy::Policy;
+use crate::root::{Root, source};
+use crate::text::sample;
 
 /// What a policy comes to for the project's files.
 #[derive(Debug)]

@@ -1,6 +1,5 @@
 //! A sandbox's changes, opened for review or to be applied.
 
-use std::fmt::Display;
 use std::fs::File;
 use std::os::fd::AsFd;
 
@@ -9,9 +8,7 @@ use chock_changes::{Commits, Moment, Mounter, Omission, Overlay, Review, Store, 
 use super::{Flag, Form, Record, layer, store};
 use crate::error::{Doing, Error, Result};
 use crate::state::Stored;
-
-/// How many paths one line of a note names.
-const SAMPLE: usize = 5;
+use crate::text::{count, sample};
 
 pub struct Opened {
     stored: Stored,
@@ -27,19 +24,6 @@ pub struct Opened {
 pub struct Tree {
     pub store: Store,
     pub review: Review,
-}
-
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-pub fn sample(items: impl Iterator<Item = impl Display>) -> String {
-    let mut items = items.map(|item| item.to_string());
-    let shown = items.by_ref().take(SAMPLE).collect::<Vec<_>>().join(", ");
-    match items.count() {
-        0 => shown,
-        rest => format!("{shown} and {rest} more"),
-    }
 }
 
 /// Calls `act` with one tree's workspace, if the host has it.

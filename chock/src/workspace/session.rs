@@ -10,8 +10,9 @@ use chock_confine::identity::Identity;
 use super::inbox::Inbox;
 use super::{Flag, Form, Opened, Record, Setup, hints, in_place, layer};
 use crate::error::{Doing, Result};
+use crate::files::{remove_tree, usage};
 use crate::home::create_private;
-use crate::state::{Stored, remove_tree};
+use crate::state::Stored;
 
 #[derive(Debug)]
 pub struct Session {
@@ -116,7 +117,7 @@ fn create(setup: &Setup, form: Form, stored: &Stored) -> Result<Record> {
         }
     }
     if form.has_copy() {
-        record.copied_bytes = crate::sandbox::measure_disk(&stored.layer());
+        record.copied_bytes = usage::measure(&stored.layer());
     }
     Ok(record)
 }

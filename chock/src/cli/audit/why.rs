@@ -11,10 +11,10 @@ use chock_reports::classify::is_credential;
 use serde::Serialize;
 
 use super::print;
-use crate::audit::learn::resolve_unstarted;
 use crate::audit::view::{Access, Ruling, View};
 use crate::cli::options::Options;
 use crate::error::{Doing, Error, ErrorKind, Result};
+use crate::plan::Resolved;
 use crate::policy::Policy;
 
 #[derive(Debug, clap::Args)]
@@ -44,7 +44,7 @@ struct Answer {
 
 fn about_path(policy: &Policy, path: &Path) -> Result<Answer> {
     let asked = std::path::absolute(path).doing("make the path absolute")?;
-    let view = View::new(policy, &resolve_unstarted(policy)?);
+    let view = View::new(policy, &Resolved::unstarted(policy)?);
     let Ruling { path, access, rule } = view.judge(&asked);
     let explanation = match access {
         Access::Absent if view.is_above_a_mount(&path) => "not granted: it holds only what is granted beneath it",

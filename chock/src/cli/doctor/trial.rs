@@ -5,8 +5,9 @@ use std::path::Path;
 use chock_policy::{Context, Driver, Origin, Sources};
 
 use crate::error::{Doing, Error, Result};
+use crate::files::remove_tree;
 use crate::home::{Home, create_private};
-use crate::state::{fresh_name, remove_tree};
+use crate::state::fresh_name;
 use crate::{Policy, Sandbox};
 
 pub fn try_driver(home: &Home, driver: Driver) -> Result<()> {

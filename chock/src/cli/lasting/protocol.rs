@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 
@@ -64,22 +64,15 @@ pub fn receive<T: DeserializeOwned>(mut stream: &UnixStream) -> io::Result<T> {
     postcard::from_bytes(&body).map_err(io::Error::other)
 }
 
-/// A socket's address is too short for most paths, so it is reached through its directory's descriptor.
-fn at_socket<T>(stored: &Stored, act: impl FnOnce(PathBuf) -> io::Result<T>) -> io::Result<T> {
-    let directory = File::open(&stored.path)?;
-    let name = stored.control_socket();
-    act(PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name.file_name().unwrap_or_default()))
-}
-
 /// The caller must hold the sandbox's lock.
 pub fn listen(stored: &Stored) -> Result<UnixListener> {
     _ = fs::remove_file(stored.control_socket());
-    at_socket(stored, UnixListener::bind).doing(format_args!("listen on {}", stored.control_socket().display()))
+    stored.at_control_socket(UnixListener::bind).doing(format_args!("listen on {}", stored.control_socket().display()))
 }
 
 pub fn connect(stored: &Stored) -> Result<UnixStream> {
     let name = &stored.record.name;
-    at_socket(stored, UnixStream::connect).map_err(|error| match stored.life() {
+    stored.at_control_socket(UnixStream::connect).map_err(|error| match stored.life() {
         Life::Running if !stored.record.lasting => {
             Error::state(format_args!("sandbox {name} belongs to a `chock run`, and ends with it"))
         }

@@ -14,8 +14,8 @@ use chock_policy::plan::{Class, Content};
 
 use self::host::{Host, Route};
 use self::table::{Base, LOCATIONS, TOOLCHAINS, Toolchain};
-use super::{Root, source};
 use crate::policy::Policy;
+use crate::root::{Root, source};
 
 /// What the toolchains add to a call's environment.
 #[derive(Debug, Default)]
@@ -150,7 +150,7 @@ fn find(toolchain: &'static Toolchain, root: &Root, host: &Host<'_>, entries: &[
 fn content(root: &Root, path: &Path, purpose: Use) -> Option<Content> {
     let is_free = match root.holder(path) {
         None => true,
-        Some(Content::Scratch { .. }) => !root.0.contains_key(path),
+        Some(Content::Scratch { .. }) => !root.has(path),
         // A cache must be writable even beneath a directory that is only read.
         Some(Content::ReadOnly(above)) => purpose == Use::Cache && above.path != path,
         Some(_) => false,

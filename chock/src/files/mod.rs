@@ -1,0 +1,66 @@
+//! Operations on files that know nothing of sandboxes.
+
+mod remove;
+pub mod usage;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::{Path, PathBuf};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, retry_on_intr};
+use serde::de::DeserializeOwned;
+
+pub use self::remove::remove_tree;
+
+/// Readers see the old content or the new, never a part.
+pub fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let partial = path.with_extension(format!("{}.partial", std::process::id()));
+    fs::write(&partial, bytes).and_then(|()| fs::rename(&partial, path)).inspect_err(|_| _ = fs::remove_file(&partial))
+}
+
+/// Reads JSON that has a `version`. One above `newest` is [`Unsupported`](io::ErrorKind::Unsupported), whatever its shape.
+pub fn read_versioned<T: DeserializeOwned>(path: &Path, newest: u32) -> io::Result<T> {
+    let value: serde_json::Value = serde_json::from_slice(&fs::read(path)?)?;
+    if value["version"].as_u64().is_some_and(|version| version > newest.into()) {
+        return Err(io::Error::new(io::ErrorKind::Unsupported, "a newer chock made it; upgrade chock"));
+    }
+    Ok(serde_json::from_value(value)?)
+}
+
+/// A socket's address is too short for most paths, so it is reached through its directory's descriptor.
+pub fn socket_address(directory: &File, name: &str) -> PathBuf {
+    format!("/proc/self/fd/{}/{name}", directory.as_raw_fd()).into()
+}
+
+/// Writes to a file that another program may have made non-blocking.
+pub fn write_all(destination: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match retry_on_intr(|| rustix::io::write(&destination, bytes)) {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            Err(Errno::AGAIN) => _ = poll(&mut [PollFd::new(&destination, PollFlags::OUT)], None),
+            written => bytes = &bytes[written?..],
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newer_version_is_told_from_damage() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let read = |text| {
+            fs::write(&file, text).unwrap();
+            read_versioned::<std::collections::BTreeMap<String, u32>>(file.path(), 1)
+                .map(drop)
+                .map_err(|error| error.kind())
+        };
+        assert_eq!(read(r#"{"version": 1}"#), Ok(()));
+        assert_eq!(read(r#"{"version": 2, "new": []}"#), Err(io::ErrorKind::Unsupported));
+        assert_eq!(read(r#"{"version": 1, "new": []}"#), Err(io::ErrorKind::InvalidData));
+    }
+}

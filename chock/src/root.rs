@@ -1,0 +1,52 @@
+//! What a sandbox's private root is to hold. The plan and the workspace each add their part.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use chock_policy::Origin;
+use chock_policy::plan::{Class, Content, Source};
+
+/// The private root, by target. Paths sort with each directory before what is in it.
+#[derive(Debug, Default)]
+pub struct Root(BTreeMap<PathBuf, (Content, Origin)>);
+
+impl Root {
+    /// Replaces whatever was at `target`.
+    pub fn put(&mut self, target: impl Into<PathBuf>, content: Content, origin: &Origin) {
+        self.0.insert(target.into(), (content, origin.clone()));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Path, &Content, &Origin)> {
+        self.0.iter().map(|(target, (content, origin))| (target.as_path(), content, origin))
+    }
+
+    /// Whether something was put at exactly `target`.
+    pub fn has(&self, target: &Path) -> bool {
+        self.0.contains_key(target)
+    }
+
+    /// What the mount that holds `path` is made of.
+    pub fn holder(&self, path: &Path) -> Option<&Content> {
+        path.ancestors().find_map(|above| Some(&self.0.get(above)?.0))
+    }
+
+    /// Whether the host's `path` can be seen inside.
+    pub fn shows(&self, path: &Path) -> bool {
+        self.holder(path).is_some_and(|content| content.source().is_some())
+    }
+
+    /// Chock's own files give way where a grant shows the host's.
+    pub fn drop_covered(&mut self) {
+        let is_covered = |(target, (content, _)): (&PathBuf, &(Content, Origin))| {
+            let is_own = matches!(content, Content::File(_) | Content::Link(_));
+            (is_own && target.parent().is_some_and(|parent| self.shows(parent))).then(|| target.clone())
+        };
+        for target in self.0.iter().filter_map(is_covered).collect::<Vec<_>>() {
+            self.0.remove(&target);
+        }
+    }
+}
+
+pub fn source(path: impl Into<PathBuf>, class: Class) -> Source {
+    Source { path: path.into(), class }
+}
