@@ -40,7 +40,6 @@ mod changes;
 mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
-mod command;
 mod connect;
 mod driver;
 mod error;
@@ -50,22 +49,21 @@ mod files;
 mod home;
 mod plan;
 mod policy;
+mod protocol;
 mod retention;
 mod root;
 mod sandbox;
-mod spawner;
 mod state;
 mod text;
 mod workspace;
 
 pub use changes::{Changes, Summary};
 pub use checkpoint::Checkpoint;
-pub use command::{Child, Command, Handle, Output, Stdio};
 pub use error::{Error, ErrorKind, Result};
 pub use events::{Event, Events};
 pub use exit::Exit;
 pub use policy::{Policy, PolicyBuilder};
-pub use sandbox::Sandbox;
+pub use sandbox::{Child, Command, Handle, Output, Sandbox, Stdio};
 
 /// Call this first in `main`, before any thread starts or any secret is read.
 ///
@@ -79,5 +77,5 @@ pub fn init() -> Result<()> {
         chock_guest::init::run();
     }
     connect::take_over_inside();
-    spawner::start()
+    driver::spawner::start()
 }

@@ -8,14 +8,14 @@ pub mod prompt;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use chock_audit::{Event, Outcome, Source, Subject, Text};
+use chock_audit::{Event, Outcome, Subject, Text};
 use chock_broker::Answer;
 use chock_policy::{Approver, Timeout};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
 use crate::error::printable;
-use crate::sandbox::Shared;
+use crate::state::Stored;
 
 const FORMAT_VERSION: u32 = 1;
 const MAX_ANSWER_BYTES: u64 = 4096;
@@ -78,9 +78,15 @@ fn parse(answer: &[u8]) -> Answer {
     }
 }
 
-/// Asks the sandbox's approver, and has the decision in the log before it returns.
-pub fn ask(shared: &Shared, approver: &Approver, subject: Subject, is_withdrawn: &dyn Fn() -> bool) -> Answer {
-    let record = &shared.stored.record;
+/// Asks the sandbox's approver. The answer counts only once the event is in the log.
+pub fn ask(
+    stored: &Stored,
+    approver: &Approver,
+    timeout: Timeout,
+    subject: Subject,
+    is_withdrawn: &dyn Fn() -> bool,
+) -> (Answer, Event) {
+    let record = &stored.record;
     let question = Question {
         v: FORMAT_VERSION,
         kind: if subject.host.is_some() { "connect" } else { "call" }.into(),
@@ -88,12 +94,12 @@ pub fn ask(shared: &Shared, approver: &Approver, subject: Subject, is_withdrawn:
         project: record.project.as_path().into(),
         subject,
     };
-    let patience = Patience { timeout: shared.settings.approval_timeout(), began: Instant::now(), is_withdrawn };
+    let patience = Patience { timeout, began: Instant::now(), is_withdrawn };
     let answered = serde_json::to_string(&question).map_err(|error| error.to_string()).and_then(|line| {
         let line = line + "\n";
         match approver {
             Approver::Command(command) => command::ask(command, line.as_bytes(), &patience),
-            Approver::Prompt => prompt::ask(&shared.stored, line.as_bytes(), &patience),
+            Approver::Prompt => prompt::ask(stored, line.as_bytes(), &patience),
         }
     });
     let answer = answered.map_or_else(Answer::Failed, |answer| parse(&answer));
@@ -101,11 +107,7 @@ pub fn ask(shared: &Shared, approver: &Approver, subject: Subject, is_withdrawn:
         Answer::Allow => (Outcome::Allowed, None),
         Answer::Deny(reason) | Answer::Failed(reason) => (Outcome::Denied, Some(reason.as_str().into())),
     };
-    let event = Event::Approval { subject: question.subject, outcome, reason };
-    match shared.record(Source::Chock, event).and_then(|()| shared.flush_log()) {
-        Ok(()) => answer,
-        Err(error) => Answer::Failed(error.to_string()),
-    }
+    (answer, Event::Approval { subject: question.subject, outcome, reason })
 }
 
 #[cfg(test)]

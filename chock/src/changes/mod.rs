@@ -12,22 +12,23 @@ pub(crate) use self::diff::{Form, Reader};
 use crate::error::{Error, Result};
 use crate::home::Home;
 use crate::policy::Policy;
-use crate::sandbox::Sandbox;
+use crate::protocol;
 use crate::state::Stored;
-use crate::workspace::{self, Opened};
+use crate::workspace::{self, Opened, Session};
 
 /// Takes each line that is meant for the user.
 pub(crate) type Say<'a> = &'a mut dyn FnMut(String);
 
 /// What a sandbox changed in its copy of the project, or a part of that.
 ///
-/// [`Sandbox::changes`] makes one for a sandbox of this process, and [`Self::of`] for any other. Nothing is read until
+/// [`Sandbox::changes`](crate::Sandbox::changes) makes one for a sandbox of this process, and [`Self::of`] for any other. Nothing is read until
 /// [`Self::diff`] or [`Self::apply`].
 #[derive(Debug)]
 #[must_use]
 pub struct Changes<'a> {
     stored: Stored,
-    sandbox: Option<&'a Sandbox>,
+    /// The workspace of a sandbox that runs in this process.
+    session: Option<&'a Session>,
     paths: Vec<PathBuf>,
     with_ignored: bool,
     skips_conflicts: bool,
@@ -58,8 +59,8 @@ fn with_notes(act: impl FnOnce(Say) -> Result<Summary>) -> Result<Summary> {
 }
 
 impl<'a> Changes<'a> {
-    pub(crate) fn new(stored: Stored, sandbox: Option<&'a Sandbox>) -> Self {
-        Self { stored, sandbox, paths: Vec::new(), with_ignored: false, skips_conflicts: false }
+    pub(crate) fn new(stored: Stored, session: Option<&'a Session>) -> Self {
+        Self { stored, session, paths: Vec::new(), with_ignored: false, skips_conflicts: false }
     }
 
     /// The changes of the sandbox of that name, which has stopped or which `chock start` runs.
@@ -120,9 +121,9 @@ impl<'a> Changes<'a> {
             )));
         }
         let has_guest = workspace::is_in_running_guest(stored)?;
-        match self.sandbox {
-            Some(sandbox) if has_guest => sandbox.workspace().fetch_from_guest()?,
-            None if has_guest => crate::cli::fetch_changes(stored)?,
+        match self.session {
+            Some(session) if has_guest => session.fetch_from_guest()?,
+            None if has_guest => protocol::fetch_changes(stored)?,
             _ => {}
         }
         let opened = open(stored, self.with_ignored, settings.disk().value.bytes())?;

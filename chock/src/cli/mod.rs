@@ -24,7 +24,6 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-pub(crate) use self::lasting::fetch_changes;
 use crate::error::Result;
 use crate::exit::REFUSED;
 
@@ -154,7 +153,7 @@ pub fn main() -> ExitCode {
             }
         }
     });
-    crate::spawner::stop();
+    crate::driver::spawner::stop();
     ExitCode::from(status.unwrap_or_else(|error| {
         say(error);
         REFUSED

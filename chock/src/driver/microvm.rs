@@ -20,10 +20,10 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use super::monitor::{Order, Shape};
 use super::saving::PagesInUse;
 use super::shares::{self, Shares};
+use super::spawner::{self, Role};
 use super::{Machine, snapshot};
 use crate::error::{Doing, Error, Result, printable};
 use crate::policy::Policy;
-use crate::spawner::{self, Role};
 use crate::state::Stored;
 
 const KEPT_CONSOLE_BYTES: usize = 8 * 1024;

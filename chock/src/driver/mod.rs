@@ -5,6 +5,7 @@ pub mod monitor;
 mod saving;
 mod shares;
 mod snapshot;
+pub mod spawner;
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -20,10 +21,10 @@ use rustix::process::{Signal, pidfd_send_signal};
 pub use self::microvm::open_kvm;
 pub use self::saving::KnownDisk;
 pub use self::snapshot::fingerprint;
+use self::spawner::Role;
 use crate::error::{Doing, Error, Result};
 use crate::home::create_private;
 use crate::policy::Policy;
-use crate::spawner::{self, Role};
 use crate::state::Stored;
 
 /// How long the inside may take to say that it is up.

@@ -10,8 +10,8 @@ use chock_policy::Timeout;
 use chock_wire::{Call, CallId, MAX_CALLS, Stream, ToKeeper, WindowSize};
 
 use super::gate::{Admitted, Terms};
-use super::relay::{Inlet, Outlet, Writer};
 use super::shared::{Shared, lock};
+use super::stdio::{Inlet, Outlet, Writer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::exit::Exit;
 

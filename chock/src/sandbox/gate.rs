@@ -51,7 +51,7 @@ impl Gate {
                 ..Subject::default()
             };
             if let Answer::Deny(reason) | Answer::Failed(reason) =
-                approval::ask(&self.0, approver, subject, &|| is_withdrawn() || closed().is_some())
+                self.0.ask(approver, subject, &|| is_withdrawn() || closed().is_some())
             {
                 return Err(Error::new(ErrorKind::Denied, format_args!("refused the call: {reason}")));
             }

@@ -2,6 +2,7 @@
 
 mod call;
 mod checkpoint;
+mod command;
 mod control;
 pub(crate) mod detached;
 mod disk;
@@ -10,9 +11,9 @@ mod gate;
 mod memo;
 mod network;
 mod pump;
-mod relay;
 mod restore;
 mod shared;
+mod stdio;
 mod steward;
 mod trace;
 
@@ -28,15 +29,15 @@ use chock_policy::{Driver, Name};
 use chock_wire::steward::{Freshness, Request};
 
 pub(crate) use self::call::{Remote, Running};
+pub use self::command::{Child, Command, Handle, Output, Stdio};
 pub(crate) use self::gate::{Admitted, Gate};
 use self::network::Network;
 use self::pump::Pump;
 use self::restore::Restoring;
-pub(crate) use self::shared::Shared;
+use self::shared::Shared;
 use crate::audit::Log;
 use crate::changes::Changes;
 use crate::checkpoint::Shelf;
-use crate::command::Command;
 use crate::driver;
 use crate::error::{Doing, Result};
 use crate::events::Events;
@@ -232,7 +233,7 @@ impl Sandbox {
 
     /// What the sandbox has changed in its copy of the project.
     pub fn changes(&self) -> Changes<'_> {
-        Changes::new(self.stored().clone(), Some(self))
+        Changes::new(self.stored().clone(), Some(self.workspace()))
     }
 
     /// Follows the audit log.

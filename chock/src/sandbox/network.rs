@@ -13,7 +13,6 @@ use chock_wire::NetworkSetup;
 
 use super::call::MAX_NOTES;
 use super::shared::{Shared, lock};
-use crate::approval;
 use crate::error::{Error, ErrorKind, Result, printable};
 use crate::plan::Resolved;
 use crate::policy::Policy;
@@ -47,7 +46,7 @@ impl Asking {
             Host::Address(address) => address.to_string(),
         };
         let subject = Subject { host: Some(host.into()), port: Some(to.port), ..Subject::default() };
-        approval::ask(shared, approver, subject, &is_over)
+        shared.ask(approver, subject, &is_over)
     }
 }
 

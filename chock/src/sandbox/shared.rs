@@ -5,7 +5,9 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use chock_audit::{Event, Source, Timestamp};
+use chock_audit::{Event, Source, Subject, Timestamp};
+use chock_broker::Answer;
+use chock_policy::Approver;
 use chock_wire::{CallId, ToKeeper};
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -13,6 +15,7 @@ use super::call::{Active, Cause};
 use super::control::Control;
 use super::memo::SaveRequest;
 use super::steward::Steward;
+use crate::approval;
 use crate::audit::{Log, Tried};
 use crate::driver::{Machine, scaled};
 use crate::error::{Doing, Error, Result};
@@ -101,6 +104,16 @@ impl Shared {
 
     pub fn seal_log(&self) -> Result<()> {
         lock(&self.log).seal()
+    }
+
+    /// Asks the approver, and has the decision in the log before it returns.
+    pub fn ask(&self, approver: &Approver, subject: Subject, is_withdrawn: &dyn Fn() -> bool) -> Answer {
+        let (answer, event) =
+            approval::ask(&self.stored, approver, self.settings.approval_timeout(), subject, is_withdrawn);
+        match self.record(Source::Chock, event).and_then(|()| self.flush_log()) {
+            Ok(()) => answer,
+            Err(error) => Answer::Failed(error.to_string()),
+        }
     }
 
     pub fn take_tried(&self, call: CallId) -> Tried {

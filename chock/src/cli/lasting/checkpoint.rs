@@ -3,11 +3,11 @@
 use chock_policy::Name;
 use serde_json::json;
 
-use super::protocol::{self, Reply, Request};
 use crate::checkpoint::{Shelf, parse_tag};
 use crate::cli::{say, table};
 use crate::error::Result;
 use crate::home::Home;
+use crate::protocol::{self, Reply, Request};
 use crate::state::{Life, Stored};
 
 #[derive(Debug, clap::Args)]

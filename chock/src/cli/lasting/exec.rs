@@ -7,12 +7,12 @@ use std::os::unix::net::UnixStream;
 use chock_policy::Name;
 use chock_wire::Call;
 
-use super::protocol::{self, Reply, Request};
 use crate::cli::caller::Caller;
 use crate::cli::say;
 use crate::error::{Doing, Error, Result};
 use crate::home::Home;
 use crate::policy::start_directory;
+use crate::protocol::{self, Reply, Request};
 use crate::state::Stored;
 
 #[derive(Debug, clap::Args)]

@@ -3,7 +3,6 @@
 mod checkpoint;
 mod exec;
 mod list;
-mod protocol;
 mod remove;
 mod server;
 mod start;
@@ -14,10 +13,3 @@ pub use self::list::List;
 pub use self::remove::{Prune, Remove, Stop};
 pub use self::server::{Server, supervise};
 pub use self::start::Start;
-
-/// Returns once a sandbox's running guest has sent its changes to the host.
-pub fn fetch_changes(stored: &crate::state::Stored) -> crate::Result<()> {
-    let stream = protocol::connect(stored)?;
-    protocol::ask(&stream, &protocol::Request::FetchChanges, &[])?;
-    protocol::reply(&stream).map(drop)
-}

@@ -3,11 +3,11 @@
 use chock_policy::{Name, Timeout};
 use rustix::process::{Signal, kill_process};
 
-use super::protocol::{self, Request};
 use crate::cli::say;
 use crate::error::{Doing, Error, Result};
 use crate::exit::REFUSED;
 use crate::home::Home;
+use crate::protocol::{self, Request};
 use crate::state::{self, Life, Stored};
 use crate::{retention, workspace};
 

@@ -14,9 +14,9 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::protocol::{self, Reply, Request};
 use crate::cli::caller::Steer;
 use crate::error::{Doing, Error, Result};
+use crate::protocol::{self, Reply, Request};
 use crate::sandbox::{Admitted, Running, Sandbox, detached};
 
 pub const READY: &[u8] = b"ready";

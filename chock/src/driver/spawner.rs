@@ -19,7 +19,7 @@ use crate::error::{Doing, Error, ErrorKind, Result};
 pub enum Role {
     /// The launcher of a native sandbox. It takes the link.
     Keeper = 1,
-    /// The launcher of a monitor. It takes what [`crate::driver::monitor`] lists.
+    /// The launcher of a monitor. It takes what [`super::monitor`] lists.
     Monitor = 2,
 }
 
@@ -125,7 +125,7 @@ fn serve(socket: &OwnedFd) -> std::io::Result<()> {
 
 fn run(role: u8, mut descriptors: Vec<OwnedFd>) {
     if role == Role::Monitor as u8 {
-        crate::driver::monitor::launch(descriptors);
+        super::monitor::launch(descriptors);
     } else if let Some(link) = descriptors.pop() {
         chock_guest::launcher::run_native(link);
     }

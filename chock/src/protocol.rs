@@ -1,4 +1,4 @@
-//! What `chock exec` and a sandbox's supervisor say to each other, over the socket in the sandbox's directory.
+//! What other processes and a sandbox's supervisor say to each other, over the socket in the sandbox's directory.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -117,4 +117,11 @@ pub fn hear(stream: &UnixStream) -> Result<(Request, Vec<File>)> {
         return Err(Error::state(format_args!("this sandbox was started by {GREETING}; stop it and start it again")));
     }
     Ok((receive(stream).doing("read the request")?, streams.into_iter().map(File::from).collect()))
+}
+
+/// Returns once a sandbox's running guest has sent its changes to the host.
+pub fn fetch_changes(stored: &Stored) -> Result<()> {
+    let stream = connect(stored)?;
+    ask(&stream, &Request::FetchChanges, &[])?;
+    reply(&stream).map(drop)
 }

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 
+use super::{Remote, Running, Sandbox};
 use crate::error::{Doing, Result};
 use crate::exit::Exit;
-use crate::sandbox::{Remote, Running, Sandbox};
 
 /// Where a standard stream comes from or goes. The call itself only ever gets a pipe, which Chock relays.
 #[derive(Debug)]
@@ -66,7 +66,7 @@ pub struct Output {
 }
 
 impl<'a> Command<'a> {
-    pub(crate) fn new(sandbox: &'a Sandbox, program: &OsStr, directory: &Path) -> Self {
+    pub(super) fn new(sandbox: &'a Sandbox, program: &OsStr, directory: &Path) -> Self {
         let call = chock_wire::Call {
             args: vec![program.into()],
             environment: vec![],
