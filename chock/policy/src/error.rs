@@ -40,10 +40,6 @@ impl Error {
     pub fn remedy(&self) -> &str {
         &self.fault.remedy
     }
-
-    pub fn origin(&self) -> &Origin {
-        &self.origin
-    }
 }
 
 impl std::error::Error for Error {}

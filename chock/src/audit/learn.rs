@@ -138,7 +138,7 @@ impl<'a> Learner<'a> {
             Some(format!("it is hidden on purpose ({origin})"))
         } else if name.as_bytes() != text.as_bytes() {
             Some("its name is not plain text".into())
-        } else if ruling.access == Access::Read && (origin == "system" || origin.starts_with("toolchain")) {
+        } else if ruling.access == Access::Read && self.view.is_installed(&ruling.path) {
             Some("it is installed software, which the host runs too".into())
         } else if kind.is_dir() && holds_credentials(&real) {
             Some("CREDENTIAL: it holds credentials; grant what is needed in it".into())

@@ -6,7 +6,7 @@ use std::fs::Metadata;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use chock_policy::plan::Content;
+use chock_policy::plan::{Class, Content};
 use chock_policy::{Origin, Pattern};
 use chock_reports::classify::is_probed;
 use rustix::fs::OFlags;
@@ -63,6 +63,7 @@ impl Ruling {
 struct Mount {
     access: Access,
     link: Option<PathBuf>,
+    class: Option<Class>,
     origin: Origin,
 }
 
@@ -100,7 +101,10 @@ impl View {
                 _ => Access::Private,
             };
             let link = if let Content::Link(text) = content { Some(text.clone()) } else { None };
-            (target.into(), Mount { access, link, origin: origin.clone() })
+            (
+                target.into(),
+                Mount { access, link, class: content.source().map(|source| source.class), origin: origin.clone() },
+            )
         };
         Self {
             mounts: root.iter().map(mount).collect(),
@@ -118,6 +122,11 @@ impl View {
     pub fn may_hide(&self, path: &Path) -> bool {
         let is_shown = self.holder(path).is_some_and(|(_, mount)| mount.access.reaches_host() || mount.link.is_some());
         !is_shown || !self.hidden.is_empty() && (path.starts_with(&self.project) || self.links.contains(path))
+    }
+
+    /// Whether `path` is in a system directory or a toolchain, which the sandbox has without a grant.
+    pub fn is_installed(&self, path: &Path) -> bool {
+        self.holder(path).is_some_and(|(_, mount)| matches!(mount.class, Some(Class::System | Class::Toolchain)))
     }
 
     /// Whether the sandbox has a directory there only to hold the mounts beneath it.

@@ -21,7 +21,9 @@ pub fn explain_forbidden(comm: &Text, number: i64) -> (String, String) {
         .entries
         .get(&number)
         .map_or((number.to_string(), "is unknown"), |entry| (entry.name.into(), entry.reason));
-    let change = if reason.contains("`--") { "" } else { "; no policy allows it" };
+    let widest = Table::for_call(CallOptions { debug: true, ..CallOptions::default() });
+    // Where a policy makes a difference, the reason says which.
+    let change = if widest.entries.get(&number) != table.entries.get(&number) { "" } else { "; no policy allows it" };
     let note = format!("the filter killed {} at the system call {name} ({reason}){change}", comm.escaped());
     (name, note)
 }
@@ -90,7 +92,7 @@ pub fn conclude(shared: &Shared, id: CallId, mut call: Active, ended: Ended) -> 
         (_, Some(Cause::Timeout)) => (TIMED_OUT, Some(KILL), Ending::Timeout),
         (_, Some(Cause::Disk)) => signalled(KILL, Ending::Limit),
         (How::Exited(status), _) => (status, None, Ending::Exited),
-        (How::Forbidden(_), _) => signalled(BAD_SYSTEM_CALL, Ending::Filter),
+        (How::Forbidden, _) => signalled(BAD_SYSTEM_CALL, Ending::Filter),
         (How::Signalled(signal), cause) => {
             match i32::from(signal) {
                 KILL if cause.is_some() => signalled(KILL, Ending::Cancelled),
@@ -131,4 +133,16 @@ pub fn abandon(shared: &Shared, id: CallId, call: Active, error: &Error) {
     let exit = Event::Exit { call: id, status: REFUSED.into(), signal: None, reason: Ending::Error };
     _ = shared.record(Source::Chock, exit).and_then(|()| shared.flush_log());
     deliver(call, Err(error.clone()));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_note_says_whether_any_policy_allows_the_system_call() {
+        let note = |number| explain_forbidden(&"gdb".into(), number).1;
+        assert!(note(nix::libc::SYS_ptrace).ends_with("`--debug` allows it within the call)"));
+        assert!(note(nix::libc::SYS_mount).ends_with("; no policy allows it"));
+    }
 }

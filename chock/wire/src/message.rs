@@ -160,8 +160,8 @@ pub struct Ended {
 pub enum How {
     Exited(u8),
     Signalled(u8),
-    /// The command's own process was killed for this system call.
-    Forbidden(i64),
+    /// The command's own process was killed at a forbidden system call.
+    Forbidden,
     /// A layer could not be applied, and the command did not run.
     Refused(Failure),
 }

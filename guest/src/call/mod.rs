@@ -65,7 +65,7 @@ pub struct Call {
     has_been_traced: bool,
     pub stdio: Stdio,
     refusal: Option<Failure>,
-    command_killed_for: Option<i64>,
+    command_was_forbidden: bool,
     memory_hits: u64,
     pids_hits: u64,
 }
@@ -92,7 +92,7 @@ impl Call {
             has_been_traced: false,
             stdio,
             refusal: None,
-            command_killed_for: None,
+            command_was_forbidden: false,
             memory_hits,
             pids_hits,
         })
@@ -220,9 +220,7 @@ impl Call {
         }
         trace.catch_up(control)?;
         let forbidden = forbidden::kill(listener, &notification);
-        if forbidden.pid == COMMAND_PID {
-            self.command_killed_for = Some(forbidden.number);
-        }
+        self.command_was_forbidden |= forbidden.pid == COMMAND_PID;
         control.send(&FromKeeper::Forbidden(self.id, forbidden))
     }
 
@@ -248,7 +246,12 @@ impl Call {
                 .is_ok_and(|room| room.f_bavail * room.f_frsize < FULL_BELOW_BYTES || room.f_favail == 0)
         };
         let ended = Ended {
-            how: self.refusal.take().map(How::Refused).or(self.command_killed_for.map(How::Forbidden)).unwrap_or(how),
+            how: self
+                .refusal
+                .take()
+                .map(How::Refused)
+                .or(self.command_was_forbidden.then_some(How::Forbidden))
+                .unwrap_or(how),
             hit_memory: around.cgroup.hits(Controller::Memory) > self.memory_hits,
             hit_pids: around.cgroup.hits(Controller::Pids) > self.pids_hits,
             scratch_is_full: around.scratch.as_ref().is_some_and(is_full),

@@ -59,6 +59,7 @@ impl Table {
             Action::Allow => libc::SECCOMP_RET_ALLOW,
             Action::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno.cast_unsigned(),
             Action::Kill => kill,
+            Action::Notify => libc::SECCOMP_RET_USER_NOTIF,
         };
         let unlisted = vec![statement(RETURN, verdict(self.otherwise))];
         // Each run is the first number that a block of code answers for.
@@ -162,7 +163,7 @@ mod tests {
     use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_USER_NOTIF};
 
     use super::*;
-    use crate::seccomp::CallOptions;
+    use crate::seccomp::{CallOptions, Mark};
 
     /// Runs a filter as the kernel would.
     fn run(filter: &Filter, architecture: u32, number: u32, arguments: [u64; 6]) -> u32 {
@@ -204,7 +205,8 @@ mod tests {
         let options = [(false, false), (true, true)].map(|(debug, refuse_set_id)| CallOptions { debug, refuse_set_id });
         let monitor =
             Table::for_monitor(&[(libc::SYS_read, "read", "test"), (libc::SYS_mmap, "mmap", "test")], &[0xae80]);
-        options.into_iter().map(Table::for_call).chain([monitor]).collect()
+        let reporting = Table::for_call(options[0]).reporting(&[libc::SYS_openat, libc::SYS_sendmsg], Mark([7, 8]));
+        options.into_iter().map(Table::for_call).chain([monitor, reporting]).collect()
     }
 
     #[test]
@@ -220,6 +222,7 @@ mod tests {
                             Action::Allow => SECCOMP_RET_ALLOW,
                             Action::Fail(errno) => SECCOMP_RET_ERRNO | errno.cast_unsigned(),
                             Action::Kill => kill,
+                            Action::Notify => SECCOMP_RET_USER_NOTIF,
                         };
                         assert_eq!(run(&filter, X86_64, number, arguments), expected, "{number} {arguments:x?}");
                     }

@@ -20,6 +20,8 @@ pub enum Action {
     Allow,
     Fail(i32),
     Kill,
+    /// Holds the call for the filter's listener, which answers it.
+    Notify,
 }
 
 /// Holds when an argument, under `mask`, equals `value`. The kernel ignores the high 32 bits of an `int`, so only the test
@@ -88,7 +90,7 @@ impl Table {
         for entry in self.entries.values() {
             *match (&entry.exception, entry.action) {
                 (Some(_), _) => &mut report.by_argument,
-                (None, Action::Allow) => &mut report.allowed,
+                (None, Action::Allow | Action::Notify) => &mut report.allowed,
                 (None, Action::Fail(_)) => &mut report.refused,
                 (None, Action::Kill) => &mut report.killed,
             } += 1;

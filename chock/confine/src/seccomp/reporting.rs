@@ -33,7 +33,7 @@ impl Table {
                 _ => vec![],
             };
             (entry.action, entry.exception) =
-                (Action::Kill, Some(Exception { cases: unreported, action: Action::Allow }));
+                (Action::Notify, Some(Exception { cases: unreported, action: Action::Allow }));
         }
         table
     }
@@ -48,7 +48,7 @@ mod tests {
     fn only_a_marked_or_unaddressed_send_goes_unreported() {
         let calls = [libc::SYS_sendto, libc::SYS_sendmsg, libc::SYS_openat];
         let table = Table::for_call(CallOptions::default()).reporting(&calls, Mark([7, 8]));
-        let is_reported = |number, arguments| table.decide(number, &arguments) == Action::Kill;
+        let is_reported = |number, arguments| table.decide(number, &arguments) == Action::Notify;
         assert!(calls.into_iter().all(|number| is_reported(number, [3, 0, 0, 7, 9, 16])));
         assert!(
             !is_reported(libc::SYS_sendmsg, [3, 0, 0, 7, 8, 16]) && is_reported(libc::SYS_openat, [3, 0, 0, 7, 8, 0])

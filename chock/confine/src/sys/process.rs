@@ -50,12 +50,16 @@ pub fn exit(status: i32) -> ! {
 }
 
 fn close_range(first: u32, last: u32, flags: libc::c_uint) -> io::Result<()> {
-    // SAFETY: the callers' documentation says who may own a descriptor in the range.
+    // SAFETY: this touches no memory. Marking descriptors harms no owner, and `close_all_except` states what its
+    // callers owe to the owners of those that it closes.
     checked(unsafe { libc::syscall(libc::SYS_close_range, first, last, flags) }).map(drop)
 }
 
-/// Closes every descriptor above the standard three but those in `keep`. For a forked child only: the values that
-/// own the others lie in its parent's frames, to which it never returns.
+/// Closes every descriptor above the standard three but those in `keep`, behind the back of whatever owns them.
+///
+/// The compiler cannot check the contract: the process must have one thread, and must never again use or drop a value
+/// that owns or borrows a closed descriptor, since its number may be another file's by then. A forked child meets that
+/// for values in its parent's frames, to which it never returns, but not for those that it made or had moved to it.
 pub fn close_all_except(keep: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut kept: Vec<u32> = keep.iter().map(|fd| fd.as_raw_fd().unsigned_abs()).collect();
     kept.sort_unstable();
