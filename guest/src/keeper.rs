@@ -114,6 +114,7 @@ impl Keeper<'_> {
     fn serve(mut self) -> Result<()> {
         let mut streak = 0;
         loop {
+            self.network.report(self.control)?;
             while let Some(message) = self.control.next()? {
                 self.obey(message)?;
             }

@@ -13,10 +13,11 @@ use chock_confine::seccomp::{Action, Table, Test};
 use chock_confine::{landlock, privileges, sys};
 use chock_policy::network::{Destination, Name, Port};
 use chock_relay::{Relay, Tripwire, namespace};
-use chock_wire::{NetworkSetup, link};
+use chock_wire::{Failure, FromKeeper, NetworkSetup, link};
 use rustix::fs::OFlags;
 use rustix::process::DumpableBehavior;
 
+use crate::control::Control;
 use crate::failure::{Doing, Fatal, Result};
 use crate::names::Names;
 use crate::streams::Streams;
@@ -32,6 +33,8 @@ pub enum Network {
         relay: Child,
         stop: UnixStream,
     },
+    /// The relay of a closed network did not start, and the supervisor has yet to hear of it.
+    Failed(Failure),
     /// Only loopback works.
     Unreachable,
 }
@@ -43,7 +46,9 @@ impl Network {
         _ = tune(namespace::FIRST_FREE_PORT);
         namespace::add_route().doing(LAYER, "add the relay's route")?;
         if setup.is_closed {
-            return Ok(Tripwire::new().map_or_else(|_| Self::unreachable(), Self::Waiting));
+            return Ok(Tripwire::new()
+                .doing(LAYER, "watch for the first packet")
+                .map_or_else(Self::failed, Self::Waiting));
         }
         let host_ports = setup.host_ports.iter().map(|(inside, to)| to.parse().map(|to| (*inside, to)));
         let host_ports = host_ports.collect::<std::result::Result<_, _>>().doing(LAYER, "read the host's ports")?;
@@ -52,9 +57,19 @@ impl Network {
         fork(host_ports, published, None, streams, names)
     }
 
-    fn unreachable() -> Self {
+    /// A closed network stays closed without its relay, so the sandbox goes on.
+    fn failed(Fatal(failure): Fatal) -> Self {
         _ = namespace::remove_route();
-        Self::Unreachable
+        Self::Failed(failure)
+    }
+
+    /// Tells the supervisor, once, if the relay did not start.
+    pub fn report(&mut self, control: &mut Control) -> Result<()> {
+        if let Self::Failed(failure) = self {
+            control.send(&FromKeeper::NoRelay(failure.clone()))?;
+            *self = Self::Unreachable;
+        }
+        Ok(())
     }
 
     /// When one of these is readable, call [`tend`](Self::tend).
@@ -62,15 +77,14 @@ impl Network {
         match self {
             Self::Waiting(tripwire) => tripwire.descriptors().collect(),
             Self::Relaying { relay, .. } => vec![relay.as_fd()],
-            Self::Unreachable => Vec::new(),
+            Self::Failed(_) | Self::Unreachable => Vec::new(),
         }
     }
 
     pub fn tend(&mut self, streams: &Streams, names: &Names) -> Result<()> {
         match self {
             Self::Waiting(tripwire) => {
-                *self = fork(Vec::new(), Vec::new(), Some(tripwire), streams, names)
-                    .unwrap_or_else(|_| Self::unreachable());
+                *self = fork(Vec::new(), Vec::new(), Some(tripwire), streams, names).unwrap_or_else(Self::failed);
             }
             Self::Relaying { relay, .. } if relay.has_ended() => {
                 let cause = match relay.wait()? {

@@ -12,7 +12,7 @@ use chock_policy::network::{Destination, Host};
 use chock_wire::NetworkSetup;
 
 use super::call::MAX_NOTES;
-use super::shared::{Shared, lock};
+use super::shared::{Shared, error_event, lock};
 use crate::error::{Error, ErrorKind, Result, printable};
 use crate::plan::Resolved;
 use crate::policy::Policy;
@@ -114,6 +114,11 @@ fn report(shared: &Shared, decision: &Decision) -> bool {
         tell_calls(shared, printable(&note, MAX_NOTE_CHARACTERS));
     }
     is_recorded
+}
+
+pub fn report_missing_relay(shared: &Shared, error: &Error) -> Result<()> {
+    tell_calls(shared, format!("the network is closed, and its refusals are not explained or logged by name: {error}"));
+    shared.record(Source::Chock, error_event(None, error))
 }
 
 fn tell_calls(shared: &Shared, note: String) {

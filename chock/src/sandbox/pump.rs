@@ -16,7 +16,7 @@ use rustix::net::RecvFlags;
 
 use super::call::{Active, Cause};
 use super::control::violation;
-use super::network::Network;
+use super::network::{self, Network};
 use super::shared::{Shared, after_grace, error_event, lock};
 use super::trace::Recorder;
 use super::{disk, ending};
@@ -33,6 +33,7 @@ pub struct Pump {
     link: Option<OwnedFd>,
     /// Until the inside has gone.
     network: Option<Arc<Network>>,
+    lacks_relay: bool,
     /// An answer that the link had no room for.
     unanswered: Option<(u32, Option<OwnedFd>)>,
     socket: Option<Arc<UnixStream>>,
@@ -55,6 +56,7 @@ impl Pump {
             link: Some(link),
             recorder: Recorder::new(&network.setup),
             network: Some(network),
+            lacks_relay: false,
             unanswered: None,
             socket: None,
             buffer,
@@ -159,6 +161,10 @@ impl Pump {
                     ended,
                 )
             }
+            FromKeeper::NoRelay(_) if std::mem::replace(&mut self.lacks_relay, true) => {
+                Err(violation("it lost its relay twice"))
+            }
+            FromKeeper::NoRelay(failure) => network::report_missing_relay(&self.shared, &failure.into()),
             FromKeeper::Hello | FromKeeper::Ready(_) | FromKeeper::Failed(_) => Err(violation("it started twice")),
         }
     }

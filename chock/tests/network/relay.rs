@@ -61,7 +61,15 @@ fn without_nftables(scene: &Scene) -> Result<()> {
 
         scene.run(&["--allow=ok.test"], "echo ran")?.failed(125, &["needs nftables"])?;
         let script = "bash -c 'while echo >/dev/udp/198.19.200.1/9; do sleep 0.01; done'";
-        scene.run(&["--timeout=60s"], script)?.failed(0, &["Network is unreachable"]).map(drop)
+        scene
+            .run(&["--timeout=60s"], script)?
+            .failed(0, &["Network is unreachable", "not explained", "needs nftables"])?;
+        let log = scene.log()?;
+        ensure!(
+            log.iter().filter(|record| record["kind"] == "error" && record["layer"] == "network").count() == 1,
+            "{log:?}"
+        );
+        Ok(())
     };
     std::thread::scope(|scope| scope.spawn(on_such_a_host).join()).map_err(|_| anyhow!("the thread panicked"))?
 }

@@ -60,6 +60,8 @@ pub enum FromKeeper {
     Forbidden(CallId, Forbidden),
     /// Every process of the call is gone, and all its output has been sent.
     Ended(CallId, Ended),
+    /// The relay of a closed network did not start. The sandbox goes on, with loopback only.
+    NoRelay(Failure),
 }
 
 impl Message for ToKeeper {
