@@ -92,9 +92,9 @@ fn enter<'a>(
     rlimits::raise_open_files()?;
     // A guest's shares carry no socket of the host's.
     let seal = match plan.scratch {
-        Scratch::Directory(_) => Seal::Nothing,
-        Scratch::Memory { .. } if landlock.guards_sockets() => Seal::BeneathWritable,
-        Scratch::Memory { .. } => Seal::Everything,
+        Scratch::GuestDisk(_) => Seal::Nothing,
+        Scratch::HostMemory { .. } if landlock.guards_sockets() => Seal::BeneathWritable,
+        Scratch::HostMemory { .. } => Seal::Everything,
     };
     let mut unsealed = outer::enter(Layout { nodes: &plan.nodes, scratch: &plan.scratch, identity, seal })?;
     network::raise_loopback()?;

@@ -1,4 +1,4 @@
-//! Opens streams to the supervisor. This is all that differs between the drivers on the inside.
+//! Opens streams to the supervisor: over the link on the host, and over vsock in a guest.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};

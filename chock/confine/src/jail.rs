@@ -12,7 +12,7 @@ use crate::seccomp::Table;
 use crate::{During, Layer, Result, landlock, outer, privileges, rlimits};
 
 /// Room for the masks, which are all that the monitor's scratch area holds.
-const SCRATCH: Scratch = Scratch::Memory { bytes: 1 << 20 };
+const SCRATCH: Scratch = Scratch::HostMemory { bytes: 1 << 20 };
 
 /// For a child of [`outer::fork`], while it has one thread. Returns the new root, which is opened only now: a directory
 /// descriptor from before the pivot would still reach the host's tree.

@@ -102,13 +102,14 @@ pub enum Class {
 }
 
 /// Where /tmp, the home directory and the changes to caches are kept. They end with the sandbox.
+///
+/// This is also how the inside knows which side of a hypervisor it is on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Scratch {
-    Memory {
-        bytes: u64,
-    },
-    /// An empty directory on a filesystem that has a cap of its own.
-    Directory(PathBuf),
+    /// On the host, whose own files the sources are.
+    HostMemory { bytes: u64 },
+    /// In a guest, whose sources are shares: an empty directory on its scratch disk, which has a cap of its own.
+    GuestDisk(PathBuf),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -65,7 +65,7 @@ pub fn split(plan: &mut Plan) -> Shares {
     shares.withheld = plan.withheld.iter().filter_map(in_share).collect();
     let in_guest = |path: &PathBuf| Path::new(GUEST_SHARES).iter().chain(path.iter().skip(1)).collect();
     plan.withheld = shares.withheld.iter().map(in_guest).collect();
-    plan.scratch = Scratch::Directory(GUEST_SCRATCH.into());
+    plan.scratch = Scratch::GuestDisk(GUEST_SCRATCH.into());
     shares
 }
 
@@ -96,7 +96,7 @@ mod tests {
                 node("/src/app/.env", Content::Mask),
             ],
             withheld: vec!["/src/app/alias".into(), "/src/other".into()],
-            scratch: Scratch::Memory { bytes: 1 },
+            scratch: Scratch::HostMemory { bytes: 1 },
             limits: Limits { memory_bytes: cap, pids: cap, cpu_thousandths: None, open_files: cap, file_bytes: cap },
             debug: false,
         };

@@ -63,7 +63,7 @@ impl Resolved {
                 .map(|(target, content, _)| Node { target: target.into(), content: content.clone() })
                 .collect(),
             withheld: self.workspace.withheld(policy),
-            scratch: Scratch::Memory { bytes: settings.scratch().bytes() },
+            scratch: Scratch::HostMemory { bytes: settings.scratch().bytes() },
             limits: Limits {
                 memory_bytes: cap(settings.memory(), |size| size.bytes()),
                 pids: cap(settings.pids(), u64::from),

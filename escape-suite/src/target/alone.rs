@@ -93,7 +93,7 @@ fn apply(layer: Layer, nodes: &[Node], identity: Identity) -> Result<()> {
         Layer::Mounts => {
             root::enter(Layout {
                 nodes,
-                scratch: &Scratch::Memory { bytes: 1 << 30 },
+                scratch: &Scratch::HostMemory { bytes: 1 << 30 },
                 identity,
                 seal: Seal::Everything,
             })?;

@@ -201,7 +201,8 @@ impl Builder<'_> {
             cover::fill(&layer, &mount, covers, self.layout.identity).map(|()| layer)
         });
         let cover = cover.transpose().during(Layer::Mounts, format_args!("hide files in {}", target.display()))?;
-        let volatile = matches!(self.layout.scratch, Scratch::Memory { .. });
+        // What a guest has not synced dies with its machine, while the host's page cache outlives any sandbox.
+        let volatile = matches!(self.layout.scratch, Scratch::HostMemory { .. });
         let overlay = overlay::writable(&mount, cover.as_ref(), &layer, self.layout.identity, volatile)
             .during(Layer::Mounts, placing)
             .map_err(|error| error.remedy(overlay::REMEDY))?;

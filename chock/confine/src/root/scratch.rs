@@ -48,11 +48,11 @@ pub(super) fn open_directory(parent: impl AsFd, name: &str) -> rustix::io::Resul
 impl ScratchArea {
     pub fn new(tree: &mut Tree, scratch: &Scratch, identity: Identity) -> io::Result<Self> {
         let area = match scratch {
-            Scratch::Memory { bytes } => {
+            Scratch::HostMemory { bytes } => {
                 let (size, inodes) = (bytes.to_string(), (bytes / BYTES_PER_INODE).to_string());
                 new_filesystem("tmpfs", &[("mode", "0755"), ("size", &size), ("nr_inodes", &inodes)], NO_PRIVILEGE)?
             }
-            Scratch::Directory(path) => {
+            Scratch::GuestDisk(path) => {
                 let area = open_tree(
                     sources::open(path).map_err(io::Error::other)?,
                     "",
