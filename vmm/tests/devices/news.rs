@@ -98,7 +98,7 @@ fn a_change_is_told_even_if_a_lookup_has_passed_it() {
 fn the_watch_moves_to_a_directory_that_takes_the_name() {
     let host = Host::new();
     let mut client = listener(&host);
-    on_the_host(&host, "mv directory ../1/old; cp -a ../1/old directory");
+    on_the_host(&host, "mv directory ../1/old; cp -r ../1/old directory");
     client.news().0.iter().for_each(|path| _ = client.walk(path).unwrap());
     client.news();
     on_the_host(&host, "echo more >>directory/file");
