@@ -31,6 +31,8 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
                 continue;
             } else if place == "lab" && !host_runs_guests() {
                 let mut lab = Lab::new(&workspace);
+                // An emulator needs a quarter of an hour for the gigabyte alone.
+                lab.deadline *= 4;
                 lab.environment.extend(variables.map(|(name, value)| (name.into(), value.into())));
                 return lab.run(vec![Program::of(&test, &words)]);
             } else if place == "lab" {
