@@ -60,9 +60,6 @@ impl Store {
             let content = || tree::read(&self.root, change.path.as_bytes(), u64::MAX).unwrap_or_default();
             self.ledger.ignore_files.entry(change.path.parent()).or_insert_with(content);
         }
-        if outcome.applied.len() == review.changes().count() {
-            self.ledger.reviewed = None;
-        }
         let mut quiet: BTreeSet<_> =
             changes.iter().map(|change| change.path.parent()).chain([RelativePath::ROOT]).collect();
         let since = self.ledger.restarted.unwrap_or(self.project.started);
@@ -75,6 +72,10 @@ impl Store {
             return Err(error);
         }
         journal.conclude(self, checkpoint)?;
+        // Until the project has all that was reviewed, the next apply stays bound to it.
+        if outcome.applied.len() == review.changes().count() {
+            self.ledger.reviewed = None;
+        }
         for directory in quiet {
             self.ledger.applied_in.extend(self.last_change(&directory).map(|changed| (directory, changed)));
         }

@@ -55,11 +55,13 @@ impl Scene {
         record_copy(&destination, &records).unwrap();
         shell(&copy, "echo new >edit; rm -r gone dir file; ln -s edit dir; mkdir -p file/deep; echo x >file/deep/x");
         let scene = Self { _top: top, project, copy, store };
+        scene.capture();
         scene
-            .open()
-            .capture(Workspace::Copy { root: destination.as_fd(), records: records.as_fd() }, false, 1000)
-            .unwrap();
-        scene
+    }
+
+    fn capture(&self) {
+        let [root, records] = [&self.copy, &self.store].map(|path| File::open(path).unwrap());
+        self.open().capture(Workspace::Copy { root: root.as_fd(), records: records.as_fd() }, false, 1000).unwrap();
     }
 
     fn open(&self) -> Store {
@@ -141,4 +143,28 @@ fn an_edit_after_a_crash_survives_the_rollback_with_the_original_beside_it() {
     let Some(Recovery::RolledBack { set_aside }) = scene.open().recovery().cloned() else { panic!("no rollback") };
     assert_eq!(fs::read_to_string(&edit).unwrap(), "mine");
     assert_eq!(fs::read_to_string(scene.project.root.join(set_aside[0].as_path())).unwrap(), "edit\n");
+}
+
+#[test]
+fn an_apply_that_was_undone_stays_bound_to_the_review() {
+    for crashes in [false, true] {
+        let scene = Scene::new();
+        let mut store = scene.open();
+        let review = store.review(false).unwrap();
+        store.mark_reviewed(&review).unwrap();
+        if crashes {
+            assert!(crashes_at(0, |checkpoint| drop(store.apply_in_steps(&review, Choice::default(), checkpoint))));
+        } else {
+            shell(&scene.project.root, "echo mine >edit");
+            store.apply(&review, Choice::default()).unwrap_err();
+            shell(&scene.project.root, "echo edit >edit");
+        }
+        drop(store);
+        shell(&scene.copy, "echo unseen >edit");
+        scene.capture();
+        let mut store = scene.open();
+        let review = store.review(false).unwrap();
+        let error = store.apply(&review, Choice::default()).unwrap_err();
+        assert!(matches!(error, Error::Unreviewed(_)), "{error}");
+    }
 }
