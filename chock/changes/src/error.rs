@@ -1,6 +1,7 @@
 //! What can go wrong, each with its operand and, where there is one, its remedy.
 
-use std::fmt::Display;
+use std::error::Error as _;
+use std::fmt::{self, Display};
 use std::io;
 
 use crate::RelativePath;
@@ -38,6 +39,53 @@ pub enum Error {
     Blocked { path: RelativePath, obstacle: RelativePath },
     #[error("cannot bring back the commits of {repository}: {problem}")]
     Commits { repository: String, problem: String },
+    #[error(transparent)]
+    Aftermath(Box<Aftermath>),
+}
+
+impl Error {
+    /// Whether an apply was refused because of what the project or the sandbox holds now.
+    pub fn is_conflict(&self) -> bool {
+        match self {
+            Self::Aftermath(aftermath) => aftermath.failure.is_conflict(),
+            _ => matches!(self, Self::Conflicts(_) | Self::Unreviewed(_) | Self::Blocked { .. }),
+        }
+    }
+
+    pub(crate) fn leaving_aside(self, originals: &[RelativePath]) -> Self {
+        self.leaving(format!("the originals of files that were edited during the apply are now {}", listed(originals)))
+    }
+
+    pub(crate) fn not_undone(self, undoing: &Self) -> Self {
+        let cause = undoing.source().map(|cause| format!(": {cause}")).unwrap_or_default();
+        self.leaving(format!(
+            "the apply is not wholly undone ({undoing}{cause}), and the next `chock diff` tries again"
+        ))
+    }
+
+    fn leaving(self, left: String) -> Self {
+        Self::Aftermath(Box::new(Aftermath { left, failure: self }))
+    }
+}
+
+/// Why an apply failed, and how that left the project other than it was.
+#[derive(Debug)]
+pub struct Aftermath {
+    left: String,
+    failure: Error,
+}
+
+/// The failure comes last, so that its cause can follow it.
+impl Display for Aftermath {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}; {}", self.left, self.failure)
+    }
+}
+
+impl std::error::Error for Aftermath {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.failure.source()
+    }
 }
 
 fn listed(paths: &[RelativePath]) -> String {

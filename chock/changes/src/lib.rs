@@ -30,7 +30,7 @@ mod tree;
 
 pub use apply::{Choice, Outcome, Recovery};
 pub use copy::{Owner, copy_project};
-pub use error::{Error, Result};
+pub use error::{Aftermath, Error, Result};
 pub use export::{Mounter, Overlay, Workspace, carry_record, export, is_unchanged, record_copy};
 pub use git::Repository;
 pub use git::author::author_configuration;

@@ -224,11 +224,8 @@ pub fn is_in_running_guest(stored: &Stored) -> Result<bool> {
 
 impl From<chock_changes::Error> for Error {
     fn from(error: chock_changes::Error) -> Self {
-        use chock_changes::Error::{Blocked, Conflicts, Unreviewed};
         match std::error::Error::source(&error) {
-            _ if matches!(error, Conflicts(_) | Unreviewed(_) | Blocked { .. }) => {
-                Self::new(crate::ErrorKind::Conflict, error)
-            }
+            _ if error.is_conflict() => Self::new(crate::ErrorKind::Conflict, error),
             Some(cause) => Self::new(crate::ErrorKind::Io, format_args!("{error}: {cause}")),
             None => Self::state(error),
         }

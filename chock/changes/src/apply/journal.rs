@@ -95,14 +95,13 @@ impl Journal {
 
     /// Undoes an apply that did not get through, or records one that did, and removes every trace.
     pub(super) fn conclude(mut self, store: &mut Store, checkpoint: Checkpoint) -> Result<Recovery> {
-        let mut set_aside = Vec::new();
         if self.phase == Phase::Switching {
             for step in self.steps.iter().rev() {
                 step.take_back_new(&store.root)?;
                 checkpoint();
             }
             for step in &self.steps {
-                set_aside.extend(step.put_back_old(&store.root)?);
+                step.put_back_old(&store.root)?;
                 checkpoint();
             }
             self.enter(Phase::Staging, store, checkpoint)?;
@@ -118,7 +117,14 @@ impl Journal {
         if tree::exists(&store.directory, FORMAT.file_name.as_bytes()) {
             FORMAT.remove(&store.directory)?;
         }
-        Ok(if self.phase == Phase::Switched { Recovery::Completed } else { Recovery::RolledBack { set_aside } })
+        if self.phase == Phase::Switched {
+            return Ok(Recovery::Completed);
+        }
+        // The project is asked, since an earlier attempt may have done part of the undoing.
+        let places = self.steps.iter().filter_map(|step| step.aside().ok());
+        Ok(Recovery::RolledBack {
+            set_aside: places.filter(|path| tree::exists(&store.root, path.as_bytes())).collect(),
+        })
     }
 
     /// Makes what was done so far durable, and only then says so.

@@ -67,9 +67,12 @@ impl Store {
         quiet.extend(changes.iter().filter(|change| change.new == State::Directory).map(|change| change.path.clone()));
         let mut journal = Journal::new(self, &changes)?;
         if let Err(error) = journal.carry_out(self, checkpoint) {
-            // If undoing fails as well, the journal stays for the next attempt.
-            journal.conclude(self, checkpoint)?;
-            return Err(error);
+            return Err(match journal.conclude(self, checkpoint) {
+                Ok(Recovery::RolledBack { set_aside }) if !set_aside.is_empty() => error.leaving_aside(&set_aside),
+                Ok(_) => error,
+                // The journal stays for the next attempt.
+                Err(undoing) => error.not_undone(&undoing),
+            });
         }
         journal.conclude(self, checkpoint)?;
         // Until the project has all that was reviewed, the next apply stays bound to it.

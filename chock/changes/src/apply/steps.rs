@@ -81,25 +81,22 @@ impl Step {
         Ok(())
     }
 
-    /// Returns where the old entry went, if something else has its place now.
-    pub(super) fn put_back_old(&self, root: &OwnedFd) -> Result<Option<RelativePath>> {
+    /// If something else has the old entry's place now, it goes to [`Self::aside`].
+    pub(super) fn put_back_old(&self, root: &OwnedFd) -> Result<()> {
         let staged = self.staged("old")?;
         if !tree::exists(root, staged.as_bytes()) {
-            return Ok(None);
+            return Ok(());
         }
         match tree::if_present(rename(root, &staged, &self.path)) {
-            Ok(Some(())) => return Ok(None),
-            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
-                return Err(error).during("restore", &self.path);
-            }
-            _ => {}
+            Ok(Some(())) => Ok(()),
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error).during("restore", &self.path),
+            _ => rename(root, &staged, &self.aside()?).during("restore", &self.path),
         }
-        let mark = format!("-{}-", self.number);
-        let name =
-            [self.stage.name(), mark.as_bytes(), self.path.name().get(..200).unwrap_or(self.path.name())].concat();
-        let aside = self.stage.parent().join(name)?;
-        rename(root, &staged, &aside).during("restore", &self.path)?;
-        Ok(Some(aside))
+    }
+
+    pub(super) fn aside(&self) -> Result<RelativePath> {
+        let (mark, name) = (format!("-{}-", self.number), self.path.name());
+        self.stage.parent().join([self.stage.name(), mark.as_bytes(), name.get(..200).unwrap_or(name)].concat())
     }
 
     fn conflict(&self) -> Error {

@@ -168,3 +168,43 @@ fn an_apply_that_was_undone_stays_bound_to_the_review() {
         assert!(matches!(error, Error::Unreviewed(_)), "{error}");
     }
 }
+
+/// Fails an apply by saving `edit` while its original is staged. `meanwhile` gets the staging directory at that moment.
+fn save_during_the_apply(scene: &Scene, mut meanwhile: impl FnMut(&Path)) -> Error {
+    let (root, mut store) = (&scene.project.root, scene.open());
+    let review = store.review(false).unwrap();
+    let mut save = || {
+        if !root.join("edit").exists() {
+            fs::write(root.join("edit"), "mine").unwrap();
+            meanwhile(
+                &root.join(snapshot(root).keys().find(|it| it.name().starts_with(b".chock-")).unwrap().as_path()),
+            );
+        }
+    };
+    store.apply_in_steps(&review, Choice::default(), &mut save).unwrap_err()
+}
+
+#[test]
+fn a_failed_apply_names_the_original_that_it_set_aside() {
+    let scene = Scene::new();
+    let error = save_during_the_apply(&scene, |_| ());
+    let aside = snapshot(&scene.project.root).into_keys().find(|path| path.name().ends_with(b"-edit")).unwrap();
+    assert_eq!(fs::read_to_string(scene.project.root.join(aside.as_path())).unwrap(), "edit\n");
+    let said = error.to_string();
+    assert!(
+        error.is_conflict() && said.contains(&aside.to_string()) && said.contains("also changed at edit"),
+        "{said}"
+    );
+}
+
+#[test]
+fn a_failure_to_undo_does_not_hide_why_the_apply_failed() {
+    let scene = Scene::new();
+    let take_every_place_aside = |stage: &Path| {
+        (0..20).for_each(|number| fs::write(format!("{}-{number}-edit", stage.display()), "").unwrap());
+    };
+    let said = save_during_the_apply(&scene, take_every_place_aside).to_string();
+    assert!(said.contains("cannot restore edit: File exists") && said.contains("also changed at edit"), "{said}");
+    shell(&scene.project.root, "rm .chock-apply-*-edit");
+    assert!(matches!(scene.open().recovery(), Some(Recovery::RolledBack { set_aside }) if set_aside.len() == 1));
+}
