@@ -9,6 +9,7 @@ use rustix::fs::FileType;
 
 use crate::error::Context;
 use crate::git::ignored::IgnoreRules;
+use crate::git::obeyed::Obeyed;
 use crate::self_running::{fold, pointed_to, risk_of_name};
 use crate::{Error, Moment, RelativePath, Result, Risk, tree};
 
@@ -34,6 +35,10 @@ struct Survey {
     stamps: BTreeMap<RelativePath, (Risk, u64, Moment)>,
     /// Ignored directories, which are not searched.
     skipped: BTreeSet<RelativePath>,
+    /// The directories that have a `.git`.
+    checkouts: Vec<RelativePath>,
+    /// Those of the checkouts, which are guarded part by part, whatever their names.
+    git_directories: BTreeSet<PathBuf>,
     pointed_to: Vec<(RelativePath, Risk)>,
     /// Directories that could not be searched.
     closed: BTreeSet<RelativePath>,
@@ -44,7 +49,7 @@ impl Guard {
     pub fn new(root: &Path) -> Result<Self> {
         let no_replacements = BTreeMap::new();
         let mut rules = IgnoreRules::new(root, &no_replacements);
-        let survey = Survey::take(root, Vec::new(), &mut |directory| rules.ignores(directory, true))?;
+        let survey = Survey::take(root, None, &mut |directory| rules.ignores(directory, true))?;
         if survey.guarded.len() > MAX_GUARDED {
             let (what, remedy) = ("the number of self-running files", "choose a smaller project, or drop --in-place");
             return Err(Error::Ceiling { what, ceiling: MAX_GUARDED as u64, remedy });
@@ -68,8 +73,7 @@ impl Guard {
     /// It skips what was ignored at the start, whatever the sandbox has made of the rules since.
     pub fn changed(&self) -> Result<Vec<(RelativePath, Option<Risk>)>> {
         let before = &self.survey;
-        let now =
-            Survey::take(&self.root, before.pointed_to.clone(), &mut |directory| before.skipped.contains(directory))?;
+        let now = Survey::take(&self.root, Some(before), &mut |directory| before.skipped.contains(directory))?;
         let changed = now.stamps.into_iter().filter(|(path, stamp)| before.stamps.get(path) != Some(stamp));
         let closed = now.closed.difference(&before.closed).map(|path| (path.clone(), None));
         Ok(changed.map(|(path, (risk, ..))| (path, Some(risk))).chain(closed).collect())
@@ -79,13 +83,18 @@ impl Guard {
 type IsSkipped<'a> = &'a mut dyn FnMut(&RelativePath) -> bool;
 
 impl Survey {
-    fn take(root_path: &Path, mut places: Vec<(RelativePath, Risk)>, is_skipped: IsSkipped) -> Result<Self> {
+    fn take(root_path: &Path, before: Option<&Self>, is_skipped: IsSkipped) -> Result<Self> {
         let root = tree::open_root(root_path).during("open", root_path.display())?;
         let mut survey = Self::default();
         survey.search(root.as_fd(), &RelativePath::ROOT, is_skipped)?;
-        places.extend(pointed_to(root.as_fd(), root_path));
-        // A git directory is guarded part by part, whatever its name.
-        places.retain(|(path, _)| !path.join("HEAD").is_ok_and(|head| tree::exists(&root, head.as_bytes())));
+        // Only the repositories from the start count as such. A later one is reported, and exempts nothing.
+        let checkouts = before.unwrap_or(&survey).checkouts.iter().map(|path| root_path.join(path.as_path()));
+        let git = Obeyed::find(root_path, checkouts);
+        let mut places = pointed_to(root.as_fd(), root_path, &git);
+        survey.git_directories = git.git_directories;
+        let exempt = &before.unwrap_or(&survey).git_directories;
+        places.retain(|(path, _)| !exempt.contains(&root_path.join(path.as_path())));
+        places.extend(before.into_iter().flat_map(|before| before.pointed_to.iter().cloned()));
         for (path, risk) in &places {
             survey.guard(root.as_fd(), path, *risk)?;
         }
@@ -99,6 +108,7 @@ impl Survey {
         let is_git = fold(directory.name()) == ".git" || has("HEAD") && (has("objects") || has("commondir"));
         // A checkout that is dressed up as a repository still has its own files.
         let is_only_git = is_git && directory.names().any(|name| fold(name) == ".git");
+        self.checkouts.extend(has(".git").then(|| directory.clone()));
         for (name, kind) in &entries {
             let Ok(path) = directory.join(name) else {
                 self.closed.insert(directory.clone());

@@ -3,8 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 
-use crate::git::ignored::expand;
-use crate::git::{Repository, config::Config, read_host_file};
+use crate::git::obeyed::Obeyed;
 use crate::{RelativePath, escape, tree};
 
 /// Why a change is held back until it is named.
@@ -67,31 +66,16 @@ pub(crate) fn is_in_git(path: &RelativePath) -> bool {
 }
 
 /// Paths that run by themselves whatever they are called, because git's configuration or a link points to them.
-pub(crate) fn pointed_to(root: BorrowedFd, project: &Path) -> Vec<(RelativePath, Risk)> {
+pub(crate) fn pointed_to(root: BorrowedFd, project: &Path, git: &Obeyed) -> Vec<(RelativePath, Risk)> {
     let mut pointers = Vec::new();
     for name in tree::names(root, b"").unwrap_or_default() {
         if let (Some(risk), Ok(path)) = (risk_of_name(&name), RelativePath::new(name)) {
             pointers.push((project.join(path.as_path()), risk));
         }
     }
-    if let Some(repository) = Repository::enclosing(project) {
-        let mut configs = vec![(repository.common_directory.clone(), repository.config())];
-        let mut included = Vec::new();
-        if let Some((directory, config)) = configs.first() {
-            let paths = [config.values("include", "path"), config.values("includeif", "path")].concat();
-            included.extend(paths.iter().map(|path| expand(directory, path)));
-        }
-        let global = ["~/.gitconfig", "~/.config/git/config"].map(|path| expand(project, path));
-        for file in included.iter().chain(&global).filter_map(|file| file.canonicalize().ok()) {
-            configs.extend(read_host_file(&file).map(|content| (file, Config::new(&content))));
-        }
-        let values = |key| configs.iter().flat_map(move |(_, config)| config.values("core", key));
-        let commands = values("hookspath").chain(values("fsmonitor").filter(|it| it.contains('/')));
-        let paths = commands.map(|path| expand(&repository.work_tree, &path)).chain(included);
-        let own = [repository.common_directory.join("hooks"), repository.git_directory];
-        pointers.extend(paths.chain(own).map(|path| (path, Risk::Git)));
-    }
-    let mut found = Vec::new();
+    pointers.extend(git.paths.iter().map(|path| (path.clone(), Risk::Git)));
+    let git_directories = git.git_directories.iter().filter_map(|directory| RelativePath::within(project, directory));
+    let mut found: Vec<_> = git_directories.map(|path| (path, Risk::Git)).collect();
     for (path, risk) in pointers {
         let entries = std::fs::read_dir(&path).into_iter().flatten().flatten();
         let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())).map(|it| it.path());

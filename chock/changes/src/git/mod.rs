@@ -7,6 +7,7 @@ pub(crate) mod directories;
 pub(crate) mod hiding;
 pub(crate) mod ignored;
 pub(crate) mod index;
+pub(crate) mod obeyed;
 mod repository;
 
 pub use repository::Repository;

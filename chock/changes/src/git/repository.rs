@@ -32,20 +32,12 @@ impl Repository {
     /// it names the checkout in return, as those of linked worktrees and submodules do.
     pub fn at(work_tree: &Path) -> Option<Self> {
         let dot_git = work_tree.join(".git");
-        let git_directory = if dot_git.symlink_metadata().ok()?.is_dir() {
-            dot_git.clone()
-        } else {
-            resolve(work_tree, read_host_file(&dot_git)?.strip_prefix(b"gitdir: ")?)?
-        };
-        git_directory.join("HEAD").symlink_metadata().ok()?;
-        let pointer = |name| resolve(&git_directory, &read_host_file(&git_directory.join(name))?);
-        let common_directory = pointer("commondir").unwrap_or_else(|| git_directory.clone());
-        let is_linked = common_directory != git_directory;
-        let points_back = pointer("gitdir").is_some_and(|path| path == dot_git);
-        if is_linked && git_directory.parent()? != common_directory.join("worktrees") {
+        let repository = Self::claimed_by(work_tree).filter(|_| !dot_git.is_symlink())?;
+        let is_linked = repository.common_directory != repository.git_directory;
+        let points_back = pointer(&repository.git_directory, "gitdir").is_some_and(|path| path == dot_git);
+        if is_linked && repository.git_directory.parent()? != repository.common_directory.join("worktrees") {
             return None;
         }
-        let repository = Self { work_tree: work_tree.to_owned(), git_directory, common_directory };
         let is_configured = || {
             let configured = repository.config().value("core", "worktree");
             configured
@@ -55,6 +47,19 @@ impl Repository {
         let is_vouched_for =
             if is_linked { points_back && !repository.git_directory.starts_with(work_tree) } else { is_configured() };
         (!repository.is_external() || is_vouched_for).then_some(repository)
+    }
+
+    /// The repository that git would obey in `work_tree`. Nothing vouches for it, so no sandbox may be given it.
+    pub(crate) fn claimed_by(work_tree: &Path) -> Option<Self> {
+        let dot_git = work_tree.join(".git").canonicalize().ok()?;
+        let git_directory = if dot_git.is_dir() {
+            dot_git
+        } else {
+            resolve(work_tree, read_host_file(&dot_git)?.strip_prefix(b"gitdir: ")?)?
+        };
+        git_directory.join("HEAD").symlink_metadata().ok()?;
+        let common_directory = pointer(&git_directory, "commondir").unwrap_or_else(|| git_directory.clone());
+        Some(Self { work_tree: work_tree.to_owned(), git_directory, common_directory })
     }
 
     /// The repository of the nearest checkout at or above `directory`.
@@ -67,9 +72,14 @@ impl Repository {
         !self.common_directory.starts_with(&self.work_tree)
     }
 
+    pub(crate) fn config_files(&self) -> [PathBuf; 2] {
+        [self.common_directory.join("config"), self.git_directory.join("config.worktree")]
+    }
+
     pub(crate) fn config(&self) -> Config {
-        let files = [self.common_directory.join("config"), self.git_directory.join("config.worktree")];
-        Config::new(&files.iter().filter_map(|file| read_host_file(file)).collect::<Vec<_>>().join(&b'\n'))
+        Config::new(
+            &self.config_files().iter().filter_map(|file| read_host_file(file)).collect::<Vec<_>>().join(&b'\n'),
+        )
     }
 
     pub(crate) fn object_format(&self) -> ObjectFormat {
@@ -102,6 +112,11 @@ impl ObjectFormat {
             Self::Sha256 => digest::<sha2::Sha256>(content),
         }
     }
+}
+
+/// Where the file `name` in a git directory points.
+fn pointer(git_directory: &Path, name: &str) -> Option<PathBuf> {
+    resolve(git_directory, &read_host_file(&git_directory.join(name))?)
 }
 
 fn resolve(base: &Path, text: &[u8]) -> Option<PathBuf> {

@@ -7,6 +7,7 @@ use std::path::Path;
 use rustix::fs::FileType;
 
 use super::State;
+use crate::git::obeyed::Obeyed;
 use crate::self_running::{Risk, fold, pointed_to, risk_of_name};
 use crate::set::{ChangeSet, Seen};
 use crate::stream::Entry;
@@ -35,7 +36,11 @@ fn folded(path: &RelativePath) -> Vec<String> {
 
 impl<'a> Holds<'a> {
     pub(super) fn new(set: &'a ChangeSet, root: BorrowedFd<'a>, project: &Path) -> Self {
-        let places = pointed_to(root, project).into_iter().map(|(path, risk)| (folded(&path), risk)).collect();
+        let may_be_directories = set.entries().filter(|(_, entry)| !matches!(entry, Entry::File { .. }));
+        let is_checkout = |path: &&RelativePath| path.join(".git").is_ok_and(|it| tree::exists(root, it.as_bytes()));
+        let checkouts = may_be_directories.map(|(path, _)| path).filter(is_checkout);
+        let git = Obeyed::find(project, checkouts.map(|path| project.join(path.as_path())));
+        let places = pointed_to(root, project, &git).into_iter().map(|(path, risk)| (folded(&path), risk)).collect();
         let mut holds = Self { set, root, places };
         holds.find_bare_repositories();
         holds

@@ -23,6 +23,8 @@ pub fn cases() -> Vec<Case> {
         hidden_files_are_skipped_in_every_index_format,
         a_git_file_counts_only_if_the_repository_points_back,
         the_guard_finds_what_exists_and_reports_what_is_new,
+        only_a_real_git_directory_is_exempt_from_the_guard,
+        hooks_are_found_through_includes_submodules_and_nested_repositories,
     ]
 }
 
@@ -130,4 +132,41 @@ fn the_guard_finds_what_exists_and_reports_what_is_new() -> Result<()> {
     scene.host("echo new >>.gitignore; mkdir new; touch new/.mcp.json; ln -sf a .envrc; echo . >.git/commondir")?;
     let changed: Vec<_> = guard.changed()?.into_iter().map(|(path, _)| path).collect();
     same(format!("{changed:?}"), "[.envrc, .git/commondir, a, new/.mcp.json]")
+}
+
+fn only_a_real_git_directory_is_exempt_from_the_guard() -> Result<()> {
+    for (git, made_before) in [("", "true"), ("", "touch tools/hooks/HEAD"), ("--separate-git-dir=meta", "true")] {
+        let scene = Scene::empty()?;
+        scene.host(&format!(
+            "git init -q {git}; git config core.hooksPath tools/hooks; mkdir -p tools/hooks; {made_before}"
+        ))?;
+        let guard = Guard::new(&scene.project.root)?;
+        let read_only: Vec<_> = guard.read_only().map(ToString::to_string).collect();
+        ensure!(read_only.contains(&"tools/hooks".into()) && !read_only.contains(&"meta".into()), "{read_only:?}");
+        scene.host("git commit -qm work --allow-empty; touch tools/hooks/pre-commit; echo x >tools/hooks/HEAD")?;
+        let changed: Vec<_> = guard.changed()?.into_iter().map(|(path, _)| path).collect();
+        same(format!("{changed:?}"), "[tools/hooks/HEAD, tools/hooks/pre-commit]")?;
+    }
+    Ok(())
+}
+
+fn hooks_are_found_through_includes_submodules_and_nested_repositories() -> Result<()> {
+    let before = "git init -q ../library; git -C ../library commit -qm first --allow-empty
+         git init -q; git config include.path ../one.cfg; git config -f one.cfg include.path two.cfg
+         git config -f two.cfg core.hooksPath included
+         git -c protocol.file.allow=always submodule -q add \"$PWD/../library\" module
+         git -C module config core.hooksPath ../of-module
+         git init -q deep/nested; git -C deep/nested config core.hooksPath own
+         mkdir included of-module deep/nested/own";
+    let plant =
+        "echo '#' >>two.cfg; for d in included of-module deep/nested/own deep/nested; do touch $d/pre-commit; done";
+    let scene = Scene::new(before, plant)?;
+    same(
+        scene.pending()?,
+        "deep/nested/own/pre-commit? deep/nested/pre-commit included/pre-commit? of-module/pre-commit? two.cfg?",
+    )?;
+    let guard = Guard::new(&scene.project.root)?;
+    scene.host(plant)?;
+    let changed: Vec<_> = guard.changed()?.into_iter().map(|(path, _)| path).collect();
+    same(format!("{changed:?}"), "[deep/nested/own/pre-commit, included/pre-commit, of-module/pre-commit, two.cfg]")
 }
