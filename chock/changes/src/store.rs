@@ -167,6 +167,9 @@ impl Store {
 
     /// Fetches commits that [`Store::review`] found into the host's repository. No branch of the host moves.
     pub fn import(&mut self, commits: &Commits) -> Result<()> {
+        // Forgotten first, so that a branch which gets its old name back is fetched again however this ends.
+        self.ledger.imported.retain(|(directory, name), _| *directory != commits.directory || !commits.displaces(name));
+        self.save_ledger()?;
         commits.import(self.set()?, &self.path.join("quarantine"))?;
         let refs = commits.refs.iter().map(|(name, id)| ((commits.directory.clone(), name.clone()), id.clone()));
         self.ledger.imported.extend(refs);

@@ -23,6 +23,9 @@ use crate::{Error, RelativePath, Result, escape, tree};
 
 const MAX_REF_FILE_BYTES: u64 = 64 << 20;
 const MAX_BRANCHES: usize = 1000;
+const BRANCHES: &str = "refs/chock-branches";
+/// Where the commit of a ref goes whose name is in the way of a new one.
+const DISPLACED: &str = "refs/chock-displaced";
 
 /// Where the sandbox left `HEAD` and the branches of one repository, where that differs from the host.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -127,10 +130,19 @@ impl Commits {
         };
         for (name, id) in moved.into_iter().filter(|_| problem.is_none()) {
             let branch = ref_name(name.strip_prefix("refs/heads/").unwrap_or(name));
-            refs.insert(format!("refs/chock-branches/{}/{branch}", ref_name(sandbox)), id);
+            refs.insert(format!("{BRANCHES}/{}/{branch}", ref_name(sandbox)), id);
         }
         let repository = root_path.join(directory.as_path()).components().collect();
         Ok(Self { directory: directory.clone(), repository, refs, problem })
+    }
+
+    /// Whether git could not have the ref `name` beside these, as it cannot have both `a` and `a/b`.
+    pub(crate) fn displaces(&self, name: &str) -> bool {
+        let beneath = format!("{name}/");
+        self.refs.range(beneath.clone()..).next().is_some_and(|(own, _)| own.starts_with(&beneath))
+            || name
+                .match_indices('/')
+                .any(|(end, _)| name.get(..end).is_some_and(|above| self.refs.contains_key(above)))
     }
 
     /// `quarantine` is a path of Chock's own, which is replaced and then removed.
@@ -195,24 +207,50 @@ impl Commits {
     }
 
     fn fetch(&self, quarantine: &Path, stand_in: Option<(u32, u32)>) -> Result<()> {
-        let mut command = git(&self.repository);
         if let Some((user, group)) = stand_in {
             give_away(quarantine, user, group).during("hand over", quarantine.display())?;
-            command.uid(user).gid(group).env("GIT_CONFIG_GLOBAL", "/dev/null");
         }
-        for setting in ["fetch.fsckObjects=true", "protocol.file.allow=always", "gc.auto=0", "maintenance.auto=false"] {
-            command.args(["-c", setting]);
+        let host = || {
+            let mut command = git(&self.repository);
+            if let Some((user, group)) = stand_in {
+                command.uid(user).gid(group).env("GIT_CONFIG_GLOBAL", "/dev/null");
+            }
+            for setting in
+                ["fetch.fsckObjects=true", "protocol.file.allow=always", "gc.auto=0", "maintenance.auto=false"]
+            {
+                command.args(["-c", setting]);
+            }
+            command
+        };
+        let fetch = |specs: Vec<String>| {
+            let flags = ["--quiet", "--atomic", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head"];
+            self.run(host().arg("fetch").args(flags).arg("--").arg(quarantine).args(specs)).map(drop)
+        };
+        let listed = self.run(host().args(["for-each-ref", "--format=%(refname) %(objectname)", BRANCHES]))?;
+        let displaced: Vec<_> =
+            listed.lines().filter_map(|line| line.split_once(' ')).filter(|(name, _)| self.displaces(name)).collect();
+        if !displaced.is_empty() {
+            // The objects alone, so that no ref makes way for commits that are then refused.
+            fetch((0..self.refs.len()).map(|number| format!("refs/heads/{number}")).collect())?;
         }
-        command.args(["fetch", "--quiet", "--atomic", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head"]);
-        let specs = self.refs.keys().enumerate().map(|(number, name)| format!("+refs/heads/{number}:{name}"));
-        self.run(command.arg("--").arg(quarantine).args(specs))
+        for (name, id) in displaced {
+            let sandbox = name.split('/').nth(2).unwrap_or_default();
+            self.run(host().args(["update-ref", "--no-deref", &format!("{DISPLACED}/{sandbox}/{id}"), id]))?;
+            self.run(host().args(["update-ref", "--no-deref", "-d", name, id]))?;
+        }
+        fetch(self.refs.keys().enumerate().map(|(number, name)| format!("+refs/heads/{number}:{name}")).collect())
     }
 
-    fn run(&self, command: &mut Command) -> Result<()> {
+    /// Returns what git printed.
+    fn run(&self, command: &mut Command) -> Result<String> {
         let output = command.output().map_err(|error| self.failure(&format!("cannot run git: {error}")))?;
         let complaint: Vec<_> =
             output.stderr.trim_ascii().split(|&byte| byte == b'\n').take(4).map(escape::line).collect();
-        if output.status.success() { Ok(()) } else { Err(self.failure(&complaint.join("; "))) }
+        if output.status.success() {
+            Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+        } else {
+            Err(self.failure(&complaint.join("; ")))
+        }
     }
 
     fn failure(&self, problem: &str) -> Error {

@@ -19,6 +19,7 @@ pub fn cases() -> Vec<Case> {
         ignored_output_stays_behind_by_the_rules_from_before,
         hooks_and_configuration_wait_and_never_run,
         commits_come_back_loose_or_packed,
+        a_branch_may_take_a_name_above_or_beneath_an_earlier_one,
         a_forged_object_is_refused,
         hidden_files_are_skipped_in_every_index_format,
         a_git_file_counts_only_if_the_repository_points_back,
@@ -80,6 +81,24 @@ fn commits_come_back_loose_or_packed() -> Result<()> {
         ensure!(!scene.review(false)?.1.has_pending(), "the commits are still pending");
     }
     Ok(())
+}
+
+fn a_branch_may_take_a_name_above_or_beneath_an_earlier_one() -> Result<()> {
+    let branch = |name| format!("git branch {name} $(git commit-tree -p main -m {name} main^{{tree}})");
+    let scene = Scene::new(&repository(""), &format!("{}; {}", branch("feat"), branch("feature")))?;
+    scene.apply(&[])?;
+    let (first, mut branches) = (scene.inside("git rev-parse feat")?, Vec::new());
+    for step in [
+        "git branch -m feat feat/x".into(),
+        "git branch -m feat/x feat".into(),
+        format!("git branch -D feat; {}", branch("feat/y")),
+    ] {
+        scene.inside(&step)?;
+        scene.apply(&[])?;
+        branches.push(scene.host("git for-each-ref --format='%(refname:lstrip=3)' refs/chock-branches | xargs")?);
+    }
+    same(branches.concat(), "feat/x feature\nfeat feature\nfeat/y feature")?;
+    same(scene.host(&format!("git fsck --strict; git rev-parse chock-displaced/box/{first}"))?, first.trim_end())
 }
 
 fn a_forged_object_is_refused() -> Result<()> {
