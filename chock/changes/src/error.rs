@@ -21,6 +21,8 @@ pub enum Error {
     Ceiling { what: &'static str, ceiling: u64, remedy: &'static str },
     #[error("`{0}` is not a path inside the project")]
     InvalidPath(String),
+    #[error("the path that starts with {start} has more than {ceiling} {unit}; remove it, or move it higher up")]
+    LongPath { start: String, ceiling: usize, unit: &'static str },
     #[error("cannot hide `{pattern}`: {problem}")]
     Pattern { pattern: String, problem: String },
     #[error("the sandbox did not change {0}; `chock diff --stat` lists what it did change")]

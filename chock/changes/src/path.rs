@@ -14,6 +14,8 @@ pub(crate) const MAX_PATH_BYTES: usize = 4000;
 const MAX_NAME_BYTES: usize = 255;
 /// Walks hold up to three descriptors a level, and must fit the usual limit of 1024.
 const MAX_DEPTH: usize = 200;
+/// Enough of a path that is too long to find it by.
+const SHOWN_BYTES: usize = 100;
 
 /// Names joined by `/`, none of them empty, `.` or `..`. The empty path is the tree's root.
 ///
@@ -29,10 +31,18 @@ impl RelativePath {
         let path = Self(bytes.into());
         let is_name =
             |name: &[u8]| !matches!(name, b"" | b"." | b"..") && name.len() <= MAX_NAME_BYTES && !name.contains(&0);
-        if path.0.len() <= MAX_PATH_BYTES && path.names().count() <= MAX_DEPTH && path.names().all(is_name) {
-            Ok(path)
-        } else {
+        let too_long = |ceiling, unit| {
+            let start = escape::name(path.0.get(..SHOWN_BYTES).unwrap_or(&path.0));
+            Err(Error::LongPath { start, ceiling, unit })
+        };
+        if !path.names().all(is_name) {
             Err(Error::InvalidPath(path.to_string()))
+        } else if path.names().count() > MAX_DEPTH {
+            too_long(MAX_DEPTH, "levels")
+        } else if path.0.len() > MAX_PATH_BYTES {
+            too_long(MAX_PATH_BYTES, "bytes")
+        } else {
+            Ok(path)
         }
     }
 
@@ -150,6 +160,15 @@ mod tests {
         let (long, deep) = ("n".repeat(256), ["d"; 201].join("/"));
         for text in ["/etc", "..", "a/../b", "a/./b", "a//b", "a/", "a\0b", &long, &deep] {
             assert!(RelativePath::new(text).is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_path_that_is_too_long_is_refused_as_such() {
+        for (text, cause) in [(["d"; 201].join("/"), "200 levels"), (vec!["n".repeat(250); 16].join("/"), "4000 bytes")]
+        {
+            let said = RelativePath::new(text).unwrap_err().to_string();
+            assert!(said.contains(cause) && said.contains("remove") && said.len() < 250, "{said}");
         }
     }
 
