@@ -91,7 +91,7 @@ pub fn main() -> Result<u8> {
     arguments.outcome.prepare()?;
     let target: Box<dyn Target> = match arguments.target.as_deref() {
         None | Some("chock") => {
-            let own = arguments.policy.map(|path| OwnPolicy::read(&path, &stage)).transpose()?.unwrap_or_default();
+            let own = arguments.policy.map(|path| OwnPolicy::read(&path, &stage.root)).transpose()?.unwrap_or_default();
             Box::new(Chock::start(&stage, arguments.driver.or(own.driver).unwrap_or(Driver::Native), own.options)?)
         }
         Some(peer) => Box::new(Peer::new(&stage, peer)?),

@@ -1,7 +1,7 @@
 //! A user's policy, moved onto the suite's stage.
 //!
-//! `~` becomes the stage's home directory, where the canaries are. Whatever would read a real credential, open a port or
-//! replace the suite's own project is left out, and the rest is added to every sandbox that the suite starts.
+//! `~` becomes the stage's home directory, where the canaries are. Whatever would read a real credential, ask an
+//! approver, open a port or replace the suite's own project is left out. The rest is added to every sandbox that the suite starts.
 
 use std::fs;
 use std::path::Path;
@@ -9,7 +9,6 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use chock_policy::{Driver, Layer, Setting};
 
-use crate::site::Stage;
 use crate::target::Options;
 
 const LEFT_OUT: &[&str] = &[
@@ -23,6 +22,8 @@ const LEFT_OUT: &[&str] = &[
     "secret-request",
     "proxy",
     "proxy-credentials",
+    "approve",
+    "approve-timeout",
 ];
 
 #[derive(Debug, Default)]
@@ -32,9 +33,9 @@ pub struct OwnPolicy {
 }
 
 impl OwnPolicy {
-    pub fn read(path: &Path, stage: &Stage) -> Result<Self> {
+    pub fn read(path: &Path, stage: &Path) -> Result<Self> {
         let bytes = fs::read(path).with_context(|| format!("cannot read the policy {}", path.display()))?;
-        let home = stage.root.join("home");
+        let home = stage.join("home");
         let mut policy = Self::default();
         for entry in Layer::from_file(&std::path::absolute(path)?, &bytes, Some(&home))?.entries() {
             let value = match &entry.setting {
@@ -53,5 +54,18 @@ impl OwnPolicy {
             policy.options.push((entry.key.name, value));
         }
         Ok(policy)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_users_approver_is_never_asked() {
+        let stage = tempfile::tempdir().unwrap();
+        let file = stage.path().join("chock.toml");
+        fs::write(&file, "approve = 'command:true'\napprove-timeout = '5s'\npids = 64\n").unwrap();
+        assert_eq!(OwnPolicy::read(&file, stage.path()).unwrap().options, [("pids", "64".into())]);
     }
 }
