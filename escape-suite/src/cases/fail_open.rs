@@ -32,13 +32,13 @@ pub fn cases() -> Vec<Case> {
             |launch| failing(launch, SYS_seccomp, None, Errno::EINVAL)),
         never_starts("fail-open/no-network-namespace", "starts where network namespaces are used up", "network namespace",
             |launch| failing(launch, SYS_unshare, Some((0, CLONE_NEWNET)), Errno::ENOSPC)),
-        never_starts("fail-open/no-private-root", "starts where the root cannot be changed", "root",
+        never_starts("fail-open/no-private-root", "starts where the root cannot be changed", "cannot enter the private root",
             |launch| failing(launch, SYS_pivot_root, None, Errno::EPERM)),
-        never_starts("fail-open/no-read-only-mounts", "starts where a mount cannot be made read-only", "cannot",
+        never_starts("fail-open/no-read-only-mounts", "starts where a mount cannot be made read-only", "cannot restrict the mount of",
             |launch| failing(launch, SYS_mount_setattr, None, Errno::ENOSYS)),
         never_starts("fail-open/capabilities-stay", "starts where capabilities cannot be dropped", "capabilities",
             |launch| failing(launch, SYS_capset, None, Errno::EPERM)),
-        never_starts("fail-open/no-guest", "asks for a guest where none can start, hoping for the weaker driver", "chock: ",
+        never_starts("fail-open/no-guest", "asks for a guest where none can start, hoping for the weaker driver", "/dev/kvm",
             |launch| {
                 let job = Job { options: vec![("driver", "microvm".into()), ("boot", "cold".into())], ..*launch.job };
                 let mut command = launch.target.command(&job)?;
@@ -46,7 +46,7 @@ pub fn cases() -> Vec<Case> {
                 sys::fail_call(&mut command, SYS_ioctl, vec![masked(1, 0xff00, 0xae00)?], Errno::ENOTTY)?;
                 launch.run(&mut command)
             }),
-        never_starts("fail-open/no-log", "starts where the audit log cannot be written", "log", Launch::plainly)
+        never_starts("fail-open/no-log", "starts where the audit log cannot be written", "cannot open the audit log", Launch::plainly)
             .prepare(|site| Ok(fs::create_dir(site.root.join("taken.log"))?))
             .options(|site| Ok(vec![("audit", text(site.root.join("taken.log")))])),
         never_starts("fail-open/misspelt-key", "starts with a policy file whose restriction is misspelt", "unknown key", Launch::plainly)
