@@ -78,7 +78,7 @@ impl LogReader {
         self.line.last().is_some_and(|last| *last != b'\n')
     }
 
-    /// Whether a sandbox has the log open. For that instant, none can open it.
+    /// Whether a sandbox has the log open. One that is opening it waits for that instant.
     pub fn has_writer(&self) -> bool {
         let file = self.input.get_ref();
         let locked = file.try_lock_shared();

@@ -4,6 +4,7 @@ use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::Deserialize;
 
@@ -12,6 +13,8 @@ use crate::{Event, FORMAT_VERSION, Record, Source, Timestamp};
 
 /// How much may wait in memory before `append` writes it out.
 const BUFFER_BYTES: usize = 64 * 1024;
+const LOCK_ATTEMPTS: u32 = 1000;
+const LOCK_PAUSE: Duration = Duration::from_millis(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum LogError {
@@ -50,13 +53,31 @@ impl LogWriter {
             OpenOptions::new().read(!is_stream).append(true).create(true).mode(0o600).open(path).map_err(failed)?;
         let mut log = Self { file, path: path.into(), buffer: Vec::new(), seq: 0, head: chain::ORIGIN, failure: None };
         if !is_stream {
-            log.file.try_lock().map_err(|error| match error {
-                TryLockError::WouldBlock => LogError::Busy { path: path.into() },
-                TryLockError::Error(cause) => failed(cause),
-            })?;
+            log.lock()?;
             log.resume()?;
         }
         Ok(log)
+    }
+
+    /// Waits for readers, who share the lock for an instant to see whether there is a writer, but not for a writer.
+    fn lock(&self) -> Result<(), LogError> {
+        let failed = |cause| LogError::Io { operation: "lock", path: self.path.clone(), cause };
+        let is_taken = |attempt| match attempt {
+            Ok(()) => Ok(true),
+            Err(TryLockError::WouldBlock) => Ok(false),
+            Err(TryLockError::Error(cause)) => Err(failed(cause)),
+        };
+        for _ in 0..LOCK_ATTEMPTS {
+            if is_taken(self.file.try_lock())? {
+                return Ok(());
+            }
+            if !is_taken(self.file.try_lock_shared())? {
+                return Err(LogError::Busy { path: self.path.clone() });
+            }
+            self.file.unlock().map_err(failed)?;
+            std::thread::sleep(LOCK_PAUSE);
+        }
+        Err(failed(io::Error::other("a reader keeps it locked; end that program, or name another file")))
     }
 
     fn resume(&mut self) -> Result<(), LogError> {

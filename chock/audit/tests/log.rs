@@ -174,6 +174,19 @@ fn a_log_has_one_writer_at_a_time() {
 }
 
 #[test]
+fn a_reader_that_looks_for_a_writer_is_not_taken_for_one() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    // As if `has_writer` were interrupted halfway.
+    file.as_file().lock_shared().unwrap();
+    std::thread::scope(|scope| {
+        let opening = scope.spawn(|| LogWriter::open(file.path()));
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        file.as_file().unlock().unwrap();
+        opening.join().unwrap().unwrap();
+    });
+}
+
+#[test]
 fn a_failed_write_is_reported_and_ends_the_log() {
     let mut log = LogWriter::open(Path::new("/dev/full")).unwrap();
     log.append(Source::Chock, Event::Stop).unwrap();
