@@ -145,7 +145,8 @@ impl Summary {
     fn add_change(&mut self, path: &str, how: &str) {
         match self.project.as_deref().filter(|project| is_within(path, project)) {
             Some(project) => self.changed.add(path.get(project.len() + 1..).unwrap_or("."), how),
-            None if is_standard_device(path) || is_within(path, "/proc") => {}
+            // Only an open is recorded with the file that it reached. Any other change may go through a link there.
+            None if how == "write" && (is_standard_device(path) || is_within(path, "/proc")) => {}
             None => self.changed_elsewhere.add(path, how),
         }
     }
@@ -214,6 +215,26 @@ mod tests {
             acts.split(' ').for_each(|act| tally.add(name, act));
         }
         assert_eq!(tally.entries.iter().map(|entry| entry.is_temporary).collect::<Vec<_>>(), [true, false, false]);
+    }
+
+    fn summary_of(records: &[&str]) -> String {
+        let mut summary = Summary::default();
+        for fields in records {
+            let line = format!(r#"{{"v":1,"seq":1,"time":"","source":"","hash":"",{fields}}}"#);
+            summary.add(&Row::parse(&line).unwrap());
+        }
+        summary.to_string()
+    }
+
+    #[test]
+    fn a_change_through_a_link_in_proc_or_dev_is_listed() {
+        let shown = summary_of(&[
+            r#""kind":"unlink","path":"/proc/self/cwd/src/main.rs","outcome":"allowed""#,
+            r#""kind":"unlink","path":"/dev/fd/3/lib.rs","outcome":"allowed""#,
+            r#""kind":"open","path":"/proc/self/comm","access":"write","outcome":"allowed""#,
+            r#""kind":"open","path":"/dev/null","access":"write","outcome":"allowed""#,
+        ]);
+        assert!(shown.contains("elsewhere (2)") && shown.contains("main.rs") && shown.contains("lib.rs"), "{shown}");
     }
 
     #[test]
