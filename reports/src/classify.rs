@@ -97,7 +97,8 @@ pub fn is_refusal(row: &Row) -> bool {
     row.outcome == Some(Outcome::Denied) || row.outcome == Some(Outcome::Missing) && names_credential(row)
 }
 
-/// Whether it is what any program does in order to start and to end. A refusal, a change or a credential never is.
+/// Whether it is what any program does in order to start and to end. A refusal, a change, a credential or an
+/// incomplete record never is.
 pub fn is_routine(row: &Row) -> bool {
     let is_usual = |path: &str| {
         let is_installed = || is_within_any(path, SYSTEM) || LIBRARIES.iter().any(|part| path.contains(part));
@@ -111,7 +112,7 @@ pub fn is_routine(row: &Row) -> bool {
         "open" | "connect" => row.path.is_some() && row.paths().all(|path| is_usual(&normal(path))),
         _ => false,
     };
-    is_candidate && row.outcome != Some(Outcome::Denied) && !names_credential(row)
+    is_candidate && !row.truncated && row.outcome != Some(Outcome::Denied) && !names_credential(row)
 }
 
 #[cfg(test)]
@@ -142,6 +143,7 @@ mod tests {
             r#""path":"/p/node_modules/a","access":"write""#,
             r#""path":"/p/node_modules/a","resolved":"/srv/data""#,
             r#""path":"/p/node_modules/.npmrc""#,
+            r#""path":"/usr/lib/a","truncated":true"#,
         ] {
             assert!(!is_folded(fields), "{fields}");
         }

@@ -42,6 +42,11 @@ pub fn subject<'a>(row: &'a Row) -> Cow<'a, str> {
     }
 }
 
+/// Why the record's names cannot be taken as they stand.
+pub fn caveats(row: &Row) -> impl Iterator<Item = &'static str> + use<> {
+    [row.truncated.then_some("incomplete"), row.deleted.then_some("already deleted")].into_iter().flatten()
+}
+
 /// The rest of what a reader wants to know, but for the outcome.
 pub fn detail(row: &Row) -> String {
     let labelled = |label: &str, value: &Option<Written>| value.as_ref().map(|value| format!("{label}{value}"));
@@ -71,7 +76,8 @@ pub fn detail(row: &Row) -> String {
         labelled("trace ", &row.trace),
         row.from.map(|from| format!("from record {from}")),
     ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    // First, since what follows may be long enough to be cut off.
+    caveats(row).map(String::from).chain(parts.into_iter().flatten()).collect::<Vec<_>>().join(", ")
 }
 
 /// The subject and the detail.

@@ -7,7 +7,7 @@ use chock_audit::{Outcome, Row};
 use serde::Serialize;
 
 use crate::classify::{is_credential, is_standard_device, is_within, normal};
-use crate::listing::{describe, outcome, subject};
+use crate::listing::{caveats, describe, outcome, subject};
 
 /// A call can name any number of things, at any length.
 const MAX_ENTRIES: usize = 2000;
@@ -49,7 +49,7 @@ struct Tally {
 }
 
 impl Tally {
-    fn add(&mut self, subject: &str, note: &str) {
+    fn add(&mut self, subject: &str, note: &str) -> Option<&mut Entry> {
         let subject = shorten(subject);
         if self.entries.len() < MAX_ENTRIES && !self.places.contains_key(&subject) {
             self.places.insert(subject.clone(), self.entries.len());
@@ -57,7 +57,7 @@ impl Tally {
         }
         let Some(entry) = self.places.get(&subject).and_then(|place| self.entries.get_mut(*place)) else {
             self.unlisted += 1;
-            return;
+            return None;
         };
         entry.count += 1;
         let was_made = entry.notes.first().is_some_and(|first| first == "create" || first == "mkdir");
@@ -65,6 +65,17 @@ impl Tally {
         let note = shorten(note);
         if !note.is_empty() && entry.notes.len() < MAX_NOTES && !entry.notes.contains(&note) {
             entry.notes.push(note);
+        }
+        Some(entry)
+    }
+
+    /// For a subject that is one of the record's paths. Its caveats are kept however many notes there are.
+    fn add_path(&mut self, row: &Row, path: &str, note: &str) {
+        let Some(entry) = self.add(path, note) else { return };
+        for caveat in caveats(row) {
+            if !entry.notes.iter().any(|note| note == caveat) {
+                entry.notes.push(caveat.into());
+            }
         }
     }
 }
@@ -111,7 +122,7 @@ impl Summary {
         self.learn_context(row);
         match &*row.kind {
             "call" => self.calls += 1,
-            "error" | "loss" | "limit" => self.problems.add(&format!("{}: {}", row.kind, describe(row)), ""),
+            "error" | "loss" | "limit" => _ = self.problems.add(&format!("{}: {}", row.kind, describe(row)), ""),
             _ => {}
         }
         let act = || match (&row.comm, row.is_change() && &*row.kind == "open") {
@@ -121,10 +132,10 @@ impl Summary {
         };
         if row.outcome == Some(Outcome::Denied) {
             let cause = [&row.reason, &row.layer, &row.errno].into_iter().flatten().next();
-            self.refused.add(&subject(row), &cause.map_or_else(act, |cause| format!("{}: {cause}", act())));
+            self.refused.add_path(row, &subject(row), &cause.map_or_else(act, |cause| format!("{}: {cause}", act())));
         }
         if let Some(path) = row.paths().find(|path| is_credential(path)) {
-            self.credentials.add(path, &format!("{}: {}", act(), outcome(row)));
+            self.credentials.add_path(row, path, &format!("{}: {}", act(), outcome(row)));
         }
         if &*row.source == "broker" {
             // A connection counts when it starts, and again only if it is cut short.
@@ -137,17 +148,17 @@ impl Summary {
         if row.is_change() && matches!(row.outcome, Some(Outcome::Allowed | Outcome::Unknown)) {
             let new_name = row.target.as_ref().filter(|_| &*row.kind == "rename");
             for path in row.resolved.as_ref().or(row.path.as_ref()).into_iter().chain(new_name) {
-                self.add_change(&normal(path), if &*row.kind == "open" { "write" } else { &row.kind });
+                self.add_change(row, &normal(path), if &*row.kind == "open" { "write" } else { &row.kind });
             }
         }
     }
 
-    fn add_change(&mut self, path: &str, how: &str) {
+    fn add_change(&mut self, row: &Row, path: &str, how: &str) {
         match self.project.as_deref().filter(|project| is_within(path, project)) {
-            Some(project) => self.changed.add(path.get(project.len() + 1..).unwrap_or("."), how),
+            Some(project) => self.changed.add_path(row, path.get(project.len() + 1..).unwrap_or("."), how),
             // Only an open is recorded with the file that it reached. Any other change may go through a link there.
             None if how == "write" && (is_standard_device(path) || is_within(path, "/proc")) => {}
-            None => self.changed_elsewhere.add(path, how),
+            None => self.changed_elsewhere.add_path(row, path, how),
         }
     }
 
@@ -212,7 +223,7 @@ mod tests {
     fn only_a_file_that_was_made_and_is_gone_is_temporary() {
         let mut tally = Tally::default();
         for (name, acts) in [("a", "create write unlink"), ("b", "write unlink"), ("c", "create unlink create")] {
-            acts.split(' ').for_each(|act| tally.add(name, act));
+            acts.split(' ').for_each(|act| _ = tally.add(name, act));
         }
         assert_eq!(tally.entries.iter().map(|entry| entry.is_temporary).collect::<Vec<_>>(), [true, false, false]);
     }
@@ -238,9 +249,18 @@ mod tests {
     }
 
     #[test]
+    fn a_cut_or_deleted_name_is_not_shown_as_whole() {
+        let fields = r#""kind":"chmod","path":"/a","outcome":"allowed","truncated":true,"deleted":true"#;
+        assert!(summary_of(&[fields, fields]).contains("/a  (chmod; incomplete; already deleted)\n"));
+        // The listing, the page and both exports show this.
+        let line = format!(r#"{{"v":1,"seq":1,"time":"","source":"","hash":"",{fields}}}"#);
+        assert_eq!(describe(&Row::parse(&line).unwrap()), "/a (incomplete, already deleted)");
+    }
+
+    #[test]
     fn a_flood_of_names_is_counted_and_not_kept() {
         let mut tally = Tally::default();
-        (0..MAX_ENTRIES + 5).for_each(|index| tally.add(&format!("{index}{}", "é".repeat(300)), ""));
+        (0..MAX_ENTRIES + 5).for_each(|index| _ = tally.add(&format!("{index}{}", "é".repeat(300)), ""));
         assert_eq!((tally.entries.len(), tally.unlisted), (MAX_ENTRIES, 5));
         assert_eq!(tally.entries[0].subject.chars().count(), MAX_CHARACTERS + 3);
     }

@@ -85,6 +85,10 @@ pub struct Row<'a> {
     pub mode: Option<u32>,
     #[serde(default)]
     pub args: Vec<Written<'a>>,
+    #[serde(default)]
+    pub deleted: bool,
+    #[serde(default)]
+    pub truncated: bool,
     pub host: Option<Written<'a>>,
     pub port: Option<u16>,
     pub address: Option<Written<'a>>,
