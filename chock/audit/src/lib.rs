@@ -21,13 +21,14 @@ mod writer;
 
 pub use access::{Errno, FileAccess, Layer, NetAccess, OpenMode, Outcome, Process, Protocol, Verdict};
 pub use chock_ebpf::maps::right;
+pub use chock_printable::printable_json;
 pub use decode::{DecodeError, Decoder};
 pub use raw::batches;
 pub use reader::{LogReader, ReadError};
 pub use record::{Ending, Event, FORMAT_VERSION, Record, Source, Subject};
 pub use row::{Row, Written};
 pub use seal::{KeyError, PublicKey, SealKey};
-pub use text::{Text, printable_json};
+pub use text::Text;
 pub use time::Timestamp;
 pub use verify::{Anchor, Integrity, Verification, verify};
 pub use writer::{LogError, LogWriter};

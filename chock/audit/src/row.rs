@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::Deref;
 
+use chock_printable::{is_printable_ascii, printable_json};
 use serde::de::{Deserializer, Visitor};
 use serde::{Deserialize, Serialize};
 
-use crate::text::{is_printable_ascii, printable_json};
 use crate::{OpenMode, Outcome, Text};
 
 /// A string of a record, in the written form of [`Text`]. It is safe to print, whoever made the file.

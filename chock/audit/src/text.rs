@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::str::FromStr;
 
+use chock_printable::can_mislead;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// A byte string.
@@ -56,40 +57,6 @@ fn escape(bytes: &[u8]) -> String {
         push_hex(&mut out, chunk.invalid());
     }
     out
-}
-
-/// Whether the character drives a terminal, reorders its neighbours or takes no room.
-fn can_mislead(character: char) -> bool {
-    character.is_control()
-        || matches!(character,
-            '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{115f}' | '\u{1160}' | '\u{180e}' | '\u{200b}'..='\u{200f}'
-            | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{3164}' | '\u{feff}' | '\u{ffa0}'
-            | '\u{fff9}'..='\u{fffb}' | '\u{e0000}'..='\u{e0fff}')
-}
-
-pub(crate) fn is_printable_ascii(text: &str) -> bool {
-    // With no early exit, this is vectorised.
-    text.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~'))
-}
-
-/// The same JSON value, with each character that could mislead a terminal's reader spelt as an escape.
-pub fn printable_json(json: &str) -> Cow<'_, str> {
-    if is_printable_ascii(json) {
-        return json.into();
-    }
-    let mut safe = String::with_capacity(json.len());
-    for character in json.chars() {
-        match character {
-            // Valid JSON has these only between values.
-            '\n' => safe.push('\n'),
-            '\t' | '\r' => safe.push(' '),
-            _ if can_mislead(character) => {
-                safe.extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
-            }
-            _ => safe.push(character),
-        }
-    }
-    safe.into()
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -190,6 +157,11 @@ mod tests {
     fn hostile_bytes_are_spelled_out_and_ordinary_text_is_kept() {
         let text = Text::from(&b"caf\xc3\xa9 \\x41\n\x1b[2J\xff\xe2\x80\xae"[..]);
         assert_eq!(text.to_string(), r"café \\x41\n\x1b[2J\xff\xe2\x80\xae");
+    }
+
+    #[test]
+    fn variation_selectors_and_invisible_vowels_are_spelled_out() {
+        assert!(Text::from("\u{fe00}\u{fe0f}\u{17b4}\u{17b5}\u{180b}\u{180d}").to_string().is_ascii());
     }
 
     #[test]

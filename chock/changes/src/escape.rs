@@ -2,15 +2,7 @@
 
 use std::fmt::Write;
 
-/// Controls, and characters that are invisible or reorder their neighbours.
-pub(crate) fn is_deceptive(character: char) -> bool {
-    character.is_control()
-        || matches!(character,
-            '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{115f}' | '\u{1160}' | '\u{17b4}' | '\u{17b5}'
-            | '\u{180b}'..='\u{180f}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}'
-            | '\u{3164}' | '\u{fe00}'..='\u{fe0f}' | '\u{feff}' | '\u{ffa0}' | '\u{fff9}'..='\u{fffb}'
-            | '\u{e0000}'..='\u{e0fff}')
-}
+use chock_printable::can_mislead;
 
 /// A file name as it is, or in the C-style quotes that git reads.
 pub(crate) fn name(bytes: &[u8]) -> String {
@@ -24,7 +16,7 @@ pub(crate) fn name(bytes: &[u8]) -> String {
         for character in chunk.valid().chars() {
             match character {
                 '"' | '\\' | '\t' | '\n' => quoted.extend(character.escape_default()),
-                _ if is_deceptive(character) => push_octal(&mut quoted, character.encode_utf8(&mut [0; 4]).as_bytes()),
+                _ if can_mislead(character) => push_octal(&mut quoted, character.encode_utf8(&mut [0; 4]).as_bytes()),
                 _ => quoted.push(character),
             }
         }
@@ -39,7 +31,7 @@ pub(crate) fn line(bytes: &[u8]) -> String {
     let mut shown = String::new();
     for chunk in bytes.utf8_chunks() {
         for character in chunk.valid().chars() {
-            if character != '\t' && is_deceptive(character) {
+            if character != '\t' && can_mislead(character) {
                 let _ = write!(shown, "<U+{:04X}>", u32::from(character));
             } else {
                 shown.push(character);

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::path::Path;
 
 use crate::git::obeyed::Obeyed;
-use crate::{RelativePath, escape, tree};
+use crate::{RelativePath, tree};
 
 /// Why a change is held back until it is named.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ const NAMES: &[(Risk, &[&str])] = &[
 /// A name as the most forgiving filesystem reads it: without case, invisible characters, or trailing dots and spaces.
 pub(crate) fn fold(name: &[u8]) -> String {
     let name = String::from_utf8_lossy(name);
-    let visible = name.chars().filter(|&character| !escape::is_deceptive(character));
+    let visible = name.chars().filter(|&character| !chock_printable::can_mislead(character));
     let mut folded: String = visible.flat_map(char::to_uppercase).flat_map(char::to_lowercase).collect();
     folded.truncate(folded.trim_end_matches(['.', ' ']).len());
     folded

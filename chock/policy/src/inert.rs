@@ -1,13 +1,17 @@
 //! Quoting a file that came with a project, without letting it drive the terminal.
 
 fn acts(character: char) -> bool {
-    character.is_control() && !"\n\t".contains(character)
-        || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    chock_printable::can_mislead(character) && !"\n\t".contains(character)
 }
 
-/// Spells out control characters and changes of direction, as TOML does within double quotes.
+/// Spells out controls, invisible characters and changes of direction, as TOML does within double quotes.
 pub(crate) fn inert(text: &str) -> String {
-    text.chars().map(|it| if acts(it) { format!("\\u{:04x}", u32::from(it)) } else { it.into() }).collect()
+    let spell = |character: char| match u32::from(character) {
+        _ if !acts(character) => character.into(),
+        code @ ..=0xffff => format!("\\u{code:04x}"),
+        code => format!("\\U{code:08x}"),
+    };
+    text.chars().map(spell).collect()
 }
 
 /// A TOML string that is safe to print.
@@ -17,5 +21,16 @@ pub(crate) fn quoted(text: &str) -> String {
         inert(&serde_json::Value::from(text).to_string())
     } else {
         toml::Value::from(text).to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn invisible_characters_are_spelt_out_and_read_back() {
+        let text = "a\u{200b}\u{fe0f}\u{e0041}\u{1b}\u{7f}\n\"\\";
+        let quoted = super::quoted(text);
+        assert!(quoted.is_ascii(), "{quoted}");
+        assert_eq!(quoted.parse::<toml::Value>().unwrap().as_str(), Some(text));
     }
 }

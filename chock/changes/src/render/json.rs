@@ -3,11 +3,12 @@
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 
+use chock_printable::printable_json;
 use serde_json::{Value, json};
 
 use super::patch::written;
 use super::{Diff, Side};
-use crate::{Commits, Omission, RelativePath, Result, Risk, State, escape};
+use crate::{Commits, Omission, RelativePath, Result, Risk, State};
 
 impl Diff<'_> {
     pub fn write_json(
@@ -49,16 +50,7 @@ pub fn write_no_changes(output: &mut dyn Write) -> Result<()> {
 
 fn write_document(output: &mut dyn Write, changes: &[Value], omitted: &[Value], commits: &[Value]) -> Result<()> {
     let document = json!({ "v": 1, "changes": changes, "omitted": omitted, "commits": commits });
-    // JSON escapes only the ASCII controls by itself.
-    let mut safe = String::new();
-    for character in document.to_string().chars() {
-        if escape::is_deceptive(character) {
-            safe.extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
-        } else {
-            safe.push(character);
-        }
-    }
-    written(writeln!(output, "{safe}"))
+    written(writeln!(output, "{}", printable_json(&document.to_string())))
 }
 
 /// A string, or the bytes if they are not UTF-8.
