@@ -3,13 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-
-use rustix::fs::{FileType, RawDir};
 
 use crate::error::Context;
 use crate::{Error, Hidden, RelativePath, Result, tree};
@@ -100,7 +96,8 @@ fn each_file(top: &Path, mut visit: impl FnMut(&Path, &OsStr, u64) -> bool) -> R
             }
             Err(error) => return Err(error).during("search for hard links in", path.display()),
         };
-        let goes_on = list(directory.as_fd(), |name, kind, inode| {
+        let goes_on = tree::visit_entries(directory, |name, kind, inode| {
+            let name = OsStr::from_bytes(name);
             pending.extend(kind.is_dir().then(|| path.join(name)));
             !kind.is_file() || visit(&path, name, inode)
         });
@@ -109,23 +106,6 @@ fn each_file(top: &Path, mut visit: impl FnMut(&Path, &OsStr, u64) -> bool) -> R
         }
     }
     Ok(())
-}
-
-fn list(directory: BorrowedFd<'_>, mut visit: impl FnMut(&OsStr, FileType, u64) -> bool) -> io::Result<bool> {
-    let mut buffer = [MaybeUninit::uninit(); 32 * 1024];
-    let mut entries = RawDir::new(directory, &mut buffer);
-    while let Some(entry) = entries.next().transpose()? {
-        let name = entry.file_name().to_bytes();
-        let kind = match (name, entry.file_type()) {
-            (b"." | b"..", _) => continue,
-            (_, FileType::Unknown) => tree::status(directory, name)?.map_or(FileType::Unknown, |it| it.kind()),
-            (_, kind) => kind,
-        };
-        if !visit(OsStr::from_bytes(name), kind, entry.ino()) {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }
 
 #[cfg(test)]

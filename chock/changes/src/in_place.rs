@@ -9,6 +9,7 @@ use rustix::fs::FileType;
 
 use crate::error::Context;
 use crate::git::ignored::IgnoreRules;
+use crate::git::is_repository;
 use crate::git::obeyed::Obeyed;
 use crate::self_running::{fold, pointed_to, risk_of_name};
 use crate::{Error, Moment, RelativePath, Result, Risk, tree};
@@ -105,7 +106,7 @@ impl Survey {
     fn search(&mut self, root: BorrowedFd, directory: &RelativePath, is_skipped: IsSkipped) -> Result<()> {
         let entries = self.list(root, directory)?;
         let has = |name: &str| entries.iter().any(|(entry, _)| entry.eq_ignore_ascii_case(name.as_bytes()));
-        let is_git = fold(directory.name()) == ".git" || has("HEAD") && (has("objects") || has("commondir"));
+        let is_git = fold(directory.name()) == ".git" || is_repository(has);
         // A checkout that is dressed up as a repository still has its own files.
         let is_only_git = is_git && directory.names().any(|name| fold(name) == ".git");
         self.checkouts.extend(has(".git").then(|| directory.clone()));

@@ -125,21 +125,35 @@ pub(crate) fn read(directory: impl AsFd, path: &[u8], ceiling: u64) -> io::Resul
     if content.len() as u64 > ceiling { Err(Errno::FBIG.into()) } else { Ok(content) }
 }
 
-/// Calls `visit` with each entry of a freshly opened directory, in no order.
-pub(crate) fn for_each_entry(directory: impl AsFd, mut visit: impl FnMut(&[u8], FileType)) -> io::Result<()> {
+/// Calls `visit` with the name, kind and inode number of each entry of a freshly opened directory, in no order, while it
+/// says to go on. Says whether it always did.
+pub(crate) fn visit_entries(
+    directory: impl AsFd,
+    mut visit: impl FnMut(&[u8], FileType, u64) -> bool,
+) -> io::Result<bool> {
     let mut buffer = [MaybeUninit::uninit(); 32 * 1024];
     let mut entries = RawDir::new(&directory, &mut buffer);
-    while let Some(entry) = entries.next() {
-        let entry = entry?;
-        match (entry.file_name().to_bytes(), entry.file_type()) {
-            (b"." | b"..", _) => {}
-            (name, FileType::Unknown) => {
-                visit(name, status(&directory, name)?.map_or(FileType::Unknown, |status| status.kind()));
-            }
-            (name, kind) => visit(name, kind),
+    while let Some(entry) = entries.next().transpose()? {
+        let name = entry.file_name().to_bytes();
+        let kind = match (name, entry.file_type()) {
+            (b"." | b"..", _) => continue,
+            (_, FileType::Unknown) => status(&directory, name)?.map_or(FileType::Unknown, |status| status.kind()),
+            (_, kind) => kind,
+        };
+        if !visit(name, kind, entry.ino()) {
+            return Ok(false);
         }
     }
-    Ok(())
+    Ok(true)
+}
+
+/// Calls `visit` with each entry of a freshly opened directory, in no order.
+pub(crate) fn for_each_entry(directory: impl AsFd, mut visit: impl FnMut(&[u8], FileType)) -> io::Result<()> {
+    let all = |name: &[u8], kind, _| {
+        visit(name, kind);
+        true
+    };
+    visit_entries(directory, all).map(drop)
 }
 
 /// The names in a directory, sorted.

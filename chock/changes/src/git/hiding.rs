@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use super::index::Index;
-use super::{Repository, read_host_file};
+use super::{Repository, hex, read_host_file};
 use crate::{Hidden, RelativePath, tree};
 
 /// Bounds on the search for untracked files' content among git's objects.
@@ -73,10 +72,9 @@ impl GitHiding {
 fn is_stored(repository: &Repository, file: &Path) -> Option<bool> {
     (1..=MAX_SEARCHED_BYTES).contains(&file.symlink_metadata().ok()?.len()).then_some(())?;
     let content = read_host_file(file)?;
-    let header = format!("blob {}\0", content.len());
-    let id = repository.object_format().digest(header.as_bytes().chain(content.as_slice())).ok()?;
+    let id = repository.object_format().blob_id(content.len() as u64, content.as_slice()).ok()?;
     let objects = tree::open_root(&repository.common_directory.join("objects")).ok()?;
-    let mut loose: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
+    let mut loose = hex(&id);
     loose.insert(2, '/');
     if tree::exists(&objects, loose.as_bytes()) {
         return Some(true);

@@ -11,4 +11,4 @@ pub(crate) mod obeyed;
 mod repository;
 
 pub use repository::Repository;
-pub(crate) use repository::{ObjectFormat, read_host_file};
+pub(crate) use repository::{ObjectFormat, REPOSITORY_PARTS, hex, is_repository, read_host_file};

@@ -1,6 +1,7 @@
 //! Where a checkout keeps its repository.
 
 use std::ffi::OsStr;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -99,8 +100,13 @@ impl ObjectFormat {
         }
     }
 
-    pub(crate) fn digest(self, content: impl std::io::Read) -> std::io::Result<Vec<u8>> {
-        fn digest<D: sha1::Digest>(mut content: impl std::io::Read) -> std::io::Result<Vec<u8>> {
+    /// The id that git gives a file of `size` bytes with this content.
+    pub(crate) fn blob_id(self, size: u64, content: impl Read) -> std::io::Result<Vec<u8>> {
+        self.digest(format!("blob {size}\0").as_bytes().chain(content))
+    }
+
+    pub(crate) fn digest(self, content: impl Read) -> std::io::Result<Vec<u8>> {
+        fn digest<D: sha1::Digest>(mut content: impl Read) -> std::io::Result<Vec<u8>> {
             let (mut hasher, mut buffer) = (D::new(), [0; 16 * 1024]);
             while let Some(chunk @ [_, ..]) = { content.read(&mut buffer).map(|count| buffer.get(..count))? } {
                 hasher.update(chunk);
@@ -112,6 +118,20 @@ impl ObjectFormat {
             Self::Sha256 => digest::<sha2::Sha256>(content),
         }
     }
+}
+
+/// The entries by which git knows a repository.
+pub(crate) const REPOSITORY_PARTS: [&str; 3] = ["HEAD", "objects", "commondir"];
+
+/// Whether git would take a directory for a repository, given which of [`REPOSITORY_PARTS`] it has.
+pub(crate) fn is_repository(has: impl Fn(&'static str) -> bool) -> bool {
+    let [head, objects, common_directory] = REPOSITORY_PARTS;
+    has(head) && (has(objects) || has(common_directory))
+}
+
+/// An object id as git writes it.
+pub(crate) fn hex(id: &[u8]) -> String {
+    id.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Where the file `name` in a git directory points.

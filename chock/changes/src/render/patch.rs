@@ -1,12 +1,12 @@
 //! The patch, in git's format.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 
 use similar::ChangeTag;
 
 use super::{Colour, Diff, Medium, Side, binary, diff_lines, lines, remark};
 use crate::error::Context;
-use crate::git::ObjectFormat;
+use crate::git::{ObjectFormat, hex};
 use crate::{Change, RelativePath, Result, State, escape, self_running};
 
 const CONTEXT_LINES: usize = 3;
@@ -138,9 +138,7 @@ impl Patch<'_> {
         if !side.state.is_blob() {
             return Ok("00".repeat(self.format.id_bytes()));
         }
-        let header = format!("blob {}\0", side.size());
-        let id = self.format.digest(header.as_bytes().chain(side.content()?)).during("read", side.path)?;
-        Ok(id.iter().map(|byte| format!("{byte:02x}")).collect())
+        Ok(hex(&self.format.blob_id(side.size(), side.content()?).during("read", side.path)?))
     }
 
     fn line(&mut self, colour: Colour, text: &str) -> Result<()> {

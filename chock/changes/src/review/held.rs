@@ -8,6 +8,7 @@ use rustix::fs::FileType;
 
 use super::State;
 use crate::git::obeyed::Obeyed;
+use crate::git::{REPOSITORY_PARTS, is_repository};
 use crate::self_running::{Risk, fold, pointed_to, risk_of_name};
 use crate::set::{ChangeSet, Seen};
 use crate::stream::Entry;
@@ -48,12 +49,11 @@ impl<'a> Holds<'a> {
 
     /// Git takes any directory with a `HEAD` and objects for a repository, and obeys its configuration.
     fn find_bare_repositories(&mut self) {
-        const PARTS: [&str; 3] = ["HEAD", "objects", "commondir"];
         let mut parts_made = BTreeMap::from([(RelativePath::ROOT, Vec::new())]);
         for (path, entry) in self.set.entries().filter(|(_, entry)| **entry != Entry::Removed) {
             let name = fold(path.name());
             if let Some(parts) = parts_made.get_mut(&path.parent()) {
-                parts.extend(PARTS.into_iter().find(|part| part.eq_ignore_ascii_case(&name)));
+                parts.extend(REPOSITORY_PARTS.into_iter().find(|part| part.eq_ignore_ascii_case(&name)));
             }
             if matches!(entry, Entry::Directory { .. }) {
                 parts_made.insert(path.clone(), Vec::new());
@@ -61,8 +61,7 @@ impl<'a> Holds<'a> {
         }
         for (directory, made) in parts_made {
             let on_host = |part| directory.join(part).is_ok_and(|path| tree::exists(self.root, path.as_bytes()));
-            let has = |part| made.contains(&part) || on_host(part);
-            if !(has("HEAD") && (has("objects") || has("commondir"))) {
+            if !is_repository(|part| made.contains(&part) || on_host(part)) {
                 continue;
             }
             if directory.is_root() {
