@@ -1,10 +1,11 @@
 //! Copying a project: regular files, directories and the text of links, and nothing else.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::fs::{AtFlags, FileType, Gid, Mode, Uid};
+use rustix::fs::{AtFlags, FileType, Gid, Mode, SeekFrom, Uid};
+use rustix::io::Errno;
 
 use crate::error::Context;
 use crate::tree::{self, Status};
@@ -73,7 +74,7 @@ impl Copier<'_> {
             FileType::RegularFile => {
                 let from = tree::open_file(source, name).during("open", path)?;
                 let to = tree::create_file(destination, name, Mode::RUSR | Mode::WUSR).during("copy", path)?;
-                copy_bytes(from, to).during("copy", path)?;
+                copy_with_holes(&from, &to).during("copy", path)?;
             }
             FileType::Symlink => {
                 let target = tree::link_target(source, name).during("read the link", path)?;
@@ -96,9 +97,43 @@ impl Copier<'_> {
     }
 }
 
-fn copy_bytes(mut from: File, mut to: File) -> io::Result<()> {
-    if rustix::fs::ioctl_ficlone(&to, &from).is_err() {
-        io::copy(&mut from, &mut to)?;
+/// A hole costs a sandbox nothing of its disk limit, so it must cost nothing in a copy.
+pub(crate) fn copy_with_holes(mut from: &File, mut to: &File) -> io::Result<()> {
+    if rustix::fs::ioctl_ficlone(to, from).is_ok() {
+        return Ok(());
     }
-    Ok(())
+    let (length, mut end) = (from.metadata()?.len(), 0);
+    while end < length {
+        let data = rustix::fs::seek(from, SeekFrom::Data(end));
+        let start;
+        (start, end) = match data.and_then(|start| Ok((start, rustix::fs::seek(from, SeekFrom::Hole(start))?))) {
+            Err(Errno::NXIO) => break,
+            // A filesystem that cannot tell has no holes.
+            Err(Errno::INVAL | Errno::NOTSUP) => (end, length),
+            found => found?,
+        };
+        from.seek(io::SeekFrom::Start(start))?;
+        to.seek(io::SeekFrom::Start(start))?;
+        io::copy(&mut from.take(end - start), &mut to)?;
+    }
+    to.set_len(length)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::{FileExt, MetadataExt};
+
+    use super::*;
+
+    #[test]
+    fn a_copy_of_the_project_keeps_holes() {
+        let [project, copy] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let [original, copied] = [&project, &copy].map(|directory| directory.path().join("sparse"));
+        let file = File::create(&original).unwrap();
+        file.write_all_at(b"middle", 4 << 20).and_then(|()| file.set_len(8 << 20)).unwrap();
+        copy_project(File::open(&project).unwrap(), File::open(&copy).unwrap(), None, &Hidden::default()).unwrap();
+        assert!(fs::read(&copied).unwrap() == fs::read(&original).unwrap());
+        assert!(copied.metadata().unwrap().blocks() <= file.metadata().unwrap().blocks() + 2048);
+    }
 }

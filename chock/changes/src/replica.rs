@@ -1,13 +1,13 @@
 //! An exact copy of a tree that a sandbox wrote, with all that an overlay keeps in it: whiteouts and marks.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::fs::{AtFlags, FileType, Mode, SeekFrom, XattrFlags};
+use rustix::fs::{AtFlags, FileType, Mode, XattrFlags};
 use rustix::io::Errno;
 
+use crate::copy::copy_with_holes;
 use crate::error::Context;
 use crate::export::Access;
 use crate::tree::{self, Status};
@@ -99,26 +99,6 @@ impl Replica<'_> {
         }
         Ok(())
     }
-}
-
-/// A hole costs the sandbox nothing of its disk limit, so it must cost nothing here.
-fn copy_with_holes(mut from: &File, mut to: &File) -> io::Result<()> {
-    if rustix::fs::ioctl_ficlone(to, from).is_ok() {
-        return Ok(());
-    }
-    let (length, mut end) = (from.metadata()?.len(), 0);
-    while end < length {
-        let data = rustix::fs::seek(from, SeekFrom::Data(end));
-        let start;
-        (start, end) = match data.and_then(|start| Ok((start, rustix::fs::seek(from, SeekFrom::Hole(start))?))) {
-            Err(Errno::NXIO) => break,
-            found => found?,
-        };
-        from.seek(io::SeekFrom::Start(start))?;
-        to.seek(io::SeekFrom::Start(start))?;
-        io::copy(&mut from.take(end - start), &mut to)?;
-    }
-    to.set_len(length)
 }
 
 fn finish(status: &Status, directory: BorrowedFd, name: &[u8]) -> io::Result<()> {
