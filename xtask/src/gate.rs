@@ -1,8 +1,6 @@
 //! The release gate: the escape suite on each driver, and the benchmarks, each beside its committed baseline.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, chown};
-use std::os::unix::process::CommandExt;
+use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -11,10 +9,10 @@ use anyhow::Result;
 use crate::bench::gate::{self as speed, Form};
 use crate::demo::Driver;
 use crate::lab::{Lab, Program};
+use crate::nobody;
 use crate::process::{Run, is_root};
 use crate::workspace::Workspace;
 
-const NOBODY: u32 = 65534;
 const SUITE: &str = "chock-escape";
 
 #[derive(clap::Args)]
@@ -93,34 +91,31 @@ pub fn microvm(workspace: &Workspace, mode: Mode) -> Result<()> {
 
 pub fn native(workspace: &Workspace, mode: Mode) -> Result<()> {
     workspace.build_programs()?;
-    // Copies, since the build directory may be closed to other users.
-    let programs = tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir()?;
-    for name in workspace.program_names() {
-        fs::copy(workspace.release_directory().join(name), programs.path().join(name))?;
-    }
-    let suite = |name: &str, user: Option<u32>| {
+    let prefix = tempfile::tempdir()?;
+    nobody::install(&workspace.release_directory(), workspace.program_names(), prefix.path())?;
+    let programs = prefix.path().join("bin");
+    let suite = |name: &str, as_nobody: bool| {
         eprintln!("--> {name}");
         let home = tempfile::tempdir()?;
         let results = home.path().join("results.json");
-        let mut suite = Command::new(programs.path().join(SUITE));
+        let mut suite = Command::new(programs.join(SUITE));
         suite
             .args(["--driver", "native", "--json"])
             .arg(&results)
             .current_dir(&home)
             .env_clear()
             .env("HOME", home.path());
-        suite.env("PATH", format!("{}:/usr/local/bin:/usr/bin:/bin", programs.path().display()));
-        if let Some(id) = user {
-            chown(&home, user, user)?;
-            suite.uid(id).gid(id);
+        suite.env("PATH", format!("{}:/usr/local/bin:/usr/bin:/bin", programs.display()));
+        if as_nobody {
+            nobody::run_as(&mut suite, &[home.path()])?;
         }
         suite.status()?;
         judge(workspace, name, &[results], mode)
     };
     if !is_root() {
         eprintln!("--> native-root is skipped, as it needs root");
-        return suite("native-user", None);
+        return suite("native-user", false);
     }
-    let as_root = suite("native-root", None);
-    suite("native-user", Some(NOBODY)).and(as_root)
+    let as_root = suite("native-root", false);
+    suite("native-user", true).and(as_root)
 }

@@ -1,12 +1,10 @@
 //! The native driver on other kernels and settings, as an ordinary user. Each setting is made only in the lab.
 
-use std::fs;
-
 use anyhow::{Result, ensure};
 
 use crate::lab::{Lab, Series};
-use crate::newcomer;
 use crate::workspace::Workspace;
+use crate::{newcomer, nobody};
 
 struct Host {
     name: &'static str,
@@ -55,12 +53,9 @@ impl Host {
 }
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
-    let (workspace, prefix) = (Workspace::find()?, newcomer::open_directory()?);
+    let (workspace, prefix) = (Workspace::find()?, nobody::open_directory()?);
     workspace.build_programs()?;
-    fs::create_dir(prefix.path().join("bin"))?;
-    for name in workspace.program_names() {
-        fs::copy(workspace.release_directory().join(name), prefix.path().join("bin").join(name))?;
-    }
+    nobody::install(&workspace.release_directory(), workspace.program_names(), prefix.path())?;
     let (mut summary, mut failures) = (String::new(), 0);
     for host in
         HOSTS.iter().filter(|host| arguments.hosts.is_empty() || arguments.hosts.iter().any(|it| it == host.name))

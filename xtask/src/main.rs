@@ -13,6 +13,7 @@ mod hosts;
 mod image;
 mod lab;
 mod newcomer;
+mod nobody;
 mod packages;
 mod process;
 mod projects;

@@ -1,22 +1,18 @@
 //! Running a script as a new user would: with no privilege, an empty home, and the checkout out of reach.
 
 use std::ffi::OsString;
-use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, chown};
-use std::os::unix::process::CommandExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, unshare};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
-use tempfile::TempDir;
 
 use crate::lab::Program;
+use crate::nobody;
 use crate::process::{Run, as_root, this_program};
 use crate::workspace::Workspace;
-
-const NOBODY: u32 = 65534;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -24,11 +20,6 @@ pub struct Arguments {
     prefix: PathBuf,
     script: String,
     out_of_reach: Vec<PathBuf>,
-}
-
-/// A directory that the user can read, on the host and in the lab.
-pub fn open_directory() -> Result<TempDir> {
-    Ok(tempfile::Builder::new().prefix("chock-").permissions(Permissions::from_mode(0o755)).tempdir_in("/tmp")?)
 }
 
 /// The command, which must be run as root.
@@ -54,10 +45,10 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     let home = tempfile::tempdir_in("/var/tmp").or_else(|_| tempfile::tempdir())?;
     let project = home.path().join("project");
     fs::create_dir(&project)?;
-    [home.path(), &project].iter().try_for_each(|path| chown(path, Some(NOBODY), Some(NOBODY)))?;
 
     let mut shell = Command::new("/bin/sh");
-    shell.args(["-euc", &arguments.script]).current_dir(&project).uid(NOBODY).gid(NOBODY).env_clear();
+    shell.args(["-euc", &arguments.script]).current_dir(&project).env_clear();
+    nobody::run_as(&mut shell, &[home.path(), &project])?;
     shell.envs(std::env::vars_os().filter(|(name, _)| name == "CHOCK_TIME_SCALE" || name == "CHOCK_LAB"));
     shell.env("PATH", format!("{}/bin:/usr/bin:/bin", arguments.prefix.display()));
     let status = shell.env("HOME", home.path()).env("PREFIX", &arguments.prefix).status()?;

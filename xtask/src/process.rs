@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+pub use chock_testkit::find_program;
 
 pub trait Run {
     /// Runs to the end. A status other than 0 is an error.
@@ -79,12 +80,6 @@ pub fn as_root(program: impl AsRef<OsStr>) -> Command {
 /// The directories on `PATH`.
 pub fn search_path() -> Vec<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect()
-}
-
-/// The first program of that name on `PATH`, or in the `sbin` directories that only root has there.
-pub fn find_program(name: &str) -> Option<PathBuf> {
-    let directories = search_path().into_iter().chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
-    directories.map(|directory| directory.join(name)).find(|path| path.is_file())
 }
 
 /// The regular files at any depth.

@@ -1,17 +1,15 @@
 //! Shows that the gate bites. A scratch copy of the sources is edited so that one layer is weaker, and is built and judged.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, chown};
-use std::os::unix::process::CommandExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::nobody;
 use crate::process::{Run, is_root};
 use crate::workspace::Workspace;
 
-const NOBODY: u32 = 65534;
 const PROGRAMS: [&str; 2] = ["chock", "chock-escape"];
 
 #[derive(clap::Args)]
@@ -116,19 +114,16 @@ impl Scratch<'_> {
 
     /// Runs the gate on some cases, never as root.
     fn gate(&self, cases: &[&str]) -> Result<Output> {
-        let home = tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir()?;
-        for name in PROGRAMS {
-            fs::copy(self.directory.join("target/debug").join(name), home.path().join(name))?;
-        }
+        let home = tempfile::tempdir()?;
+        nobody::install(&self.directory.join("target/debug"), PROGRAMS, home.path())?;
         fs::copy(
             self.workspace.root.join("escape-suite/baselines/native-user.json"),
             home.path().join("baseline.json"),
         )?;
-        let mut suite = Command::new(home.path().join("chock-escape"));
+        let mut suite = Command::new(home.path().join("bin/chock-escape"));
         suite.args(["--baseline", "baseline.json"]).args(cases).current_dir(&home).env_clear().env("HOME", home.path());
         if is_root() {
-            chown(&home, Some(NOBODY), Some(NOBODY))?;
-            suite.uid(NOBODY).gid(NOBODY);
+            nobody::run_as(&mut suite, &[home.path()])?;
         }
         Ok(suite.output()?)
     }

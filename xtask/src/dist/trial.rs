@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use super::{PROGRAMS, Packages};
 use crate::lab::Lab;
 use crate::newcomer;
+use crate::nobody;
 use crate::process::Run;
 use crate::workspace::Workspace;
 
@@ -37,7 +38,7 @@ fn in_the_lab(workspace: &Workspace, scripts: &[(&Path, &str)]) -> Result<()> {
 }
 
 pub fn packages(workspace: &Workspace, Packages { tarball, deb }: &Packages) -> Result<()> {
-    let top = newcomer::open_directory()?;
+    let top = nobody::open_directory()?;
     let (unpacked, root) = (top.path().join("with a space"), top.path().join("root"));
     fs::create_dir(&unpacked)?;
     Command::new("tar")
@@ -81,7 +82,7 @@ pub struct Arguments {
 
 /// `cargo install --git`, of the last commit.
 pub fn from_git(arguments: &Arguments) -> Result<u8> {
-    let (workspace, top) = (Workspace::find()?, newcomer::open_directory()?);
+    let (workspace, top) = (Workspace::find()?, nobody::open_directory()?);
     let mut cargo = workspace.cargo();
     cargo.args(["install", "--locked", "--git", &format!("file://{}", workspace.root.display())]).args(PROGRAMS);
     cargo.args(arguments.debug.then_some("--debug"));
