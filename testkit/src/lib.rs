@@ -93,7 +93,12 @@ fn parse_share(text: &str) -> Option<(usize, usize)> {
 
 /// Stretches a deadline by `CHOCK_TIME_SCALE`, which the emulated lab sets.
 pub fn scaled(deadline: Duration) -> Duration {
-    deadline * std::env::var("CHOCK_TIME_SCALE").ok().and_then(|scale| scale.parse().ok()).unwrap_or(1)
+    deadline * scale(std::env::var("CHOCK_TIME_SCALE").ok().as_deref())
+}
+
+/// As chock itself reads the variable.
+fn scale(text: Option<&str>) -> u32 {
+    text.and_then(|text| text.parse::<u16>().ok()).unwrap_or(1).max(1).into()
 }
 
 /// Polls until `condition` holds. The deadline only bounds a failure; it measures nothing.
@@ -104,4 +109,12 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) -> anyhow::Re
         std::thread::sleep(Duration::from_millis(20));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_scale_shortens_a_deadline() {
+        assert_eq!([None, Some("0"), Some("-1"), Some("10")].map(super::scale), [1, 1, 1, 10]);
+    }
 }
