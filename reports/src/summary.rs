@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::net::Ipv4Addr;
 
 use chock_audit::{Outcome, Row};
 use serde::Serialize;
@@ -24,8 +25,13 @@ fn shorten(text: &str) -> String {
 
 /// Whether it is a connection to the sandbox's resolver or to a stand-in address, which the broker records by name.
 fn is_relayed(row: &Row) -> bool {
-    let is_stand_in = |address: &str| address.starts_with("198.18.") || address.starts_with("198.19.");
-    &*row.kind == "connect" && row.address.as_deref().is_some_and(is_stand_in)
+    &*row.kind == "connect"
+        && row.address.as_deref().and_then(|address| address.parse().ok()).is_some_and(is_in_relay_range)
+}
+
+/// Whether it is in 198.18.0.0/15, where the relay takes its addresses from.
+fn is_in_relay_range(address: Ipv4Addr) -> bool {
+    matches!(address.octets(), [198, 18 | 19, ..])
 }
 
 #[derive(Debug, Serialize)]
@@ -255,6 +261,13 @@ mod tests {
         // The listing, the page and both exports show this.
         let line = format!(r#"{{"v":1,"seq":1,"time":"","source":"","hash":"",{fields}}}"#);
         assert_eq!(describe(&Row::parse(&line).unwrap()), "/a (incomplete, already deleted)");
+    }
+
+    #[test]
+    fn every_address_of_the_relay_is_known_as_such() {
+        use chock_relay::{FIRST_STAND_IN, GATEWAY, MAX_NAMES, OWN_ADDRESS};
+        let stand_ins = (FIRST_STAND_IN..).take(MAX_NAMES).map(Ipv4Addr::from);
+        assert!(stand_ins.chain([OWN_ADDRESS, *GATEWAY.ip()]).all(is_in_relay_range));
     }
 
     #[test]

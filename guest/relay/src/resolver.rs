@@ -7,7 +7,7 @@ use chock_policy::network::Name;
 
 /// The most names that a sandbox can look up in its life. An address is never reused, as a client may still hold it.
 pub const MAX_NAMES: usize = 32_768;
-const FIRST_STAND_IN: u32 = Ipv4Addr::new(198, 19, 0, 1).to_bits();
+pub const FIRST_STAND_IN: u32 = Ipv4Addr::new(198, 19, 0, 1).to_bits();
 
 const HEADER_BYTES: usize = 12;
 const ADDRESS_QUESTION: [u8; 4] = [0, 1, 0, 1];
