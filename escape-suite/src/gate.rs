@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::report::{Report, Verdict};
+use crate::report::{Report, Verdict, read_versioned};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -16,18 +16,6 @@ pub struct Baseline {
     v: u32,
     target: String,
     cases: BTreeMap<String, Verdict>,
-}
-
-/// Reads a file that has a `v`, and judges that before anything else in it.
-pub fn read_versioned<T: serde::de::DeserializeOwned>(path: &Path, what: &str, newest: u32) -> Result<T> {
-    let read = || {
-        let bytes = std::fs::read(path)?;
-        let value: serde_json::Value = serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes))?;
-        let version = value["v"].as_u64().context("it has no `v`")?;
-        ensure!(version <= newest.into(), "it has version {version}; upgrade chock-escape");
-        Ok(serde_json::from_value(value)?)
-    };
-    read().with_context(|| format!("cannot read the {what} {}", path.display()))
 }
 
 impl Baseline {

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::path::Path;
 
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::case::Layer;
@@ -114,9 +116,21 @@ impl CaseResult {
     }
 }
 
+/// Reads a file that has a `v`, and judges that before anything else in it.
+pub fn read_versioned<T: serde::de::DeserializeOwned>(path: &Path, what: &str, newest: u32) -> Result<T> {
+    let read = || {
+        let bytes = std::fs::read(path)?;
+        let value: serde_json::Value = serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes))?;
+        let version = value["v"].as_u64().context("it has no `v`")?;
+        ensure!(version <= newest.into(), "it has version {version}; upgrade chock-escape");
+        Ok(serde_json::from_value(value)?)
+    };
+    read().with_context(|| format!("cannot read the {what} {}", path.display()))
+}
+
 impl Report {
-    pub fn read(path: &std::path::Path) -> anyhow::Result<Self> {
-        crate::gate::read_versioned(path, "results", FORMAT_VERSION)
+    pub fn read(path: &Path) -> Result<Self> {
+        read_versioned(path, "results", FORMAT_VERSION)
     }
 
     /// Makes one report of those that are of the same sandbox on the same kind of host, and have no case in common.

@@ -1,13 +1,12 @@
 //! The broker's life: set up at once, running from its first stream, and drained at the end.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use chock_policy::network::{Destination, Network, Port};
+use chock_policy::network::{Destination, Network};
 use chock_stream::{MAX_STREAMS, Socket};
 use nix::sys::signal::SigSet;
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -16,6 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use crate::approval::Approval;
 use crate::custody::{self, Custody};
 use crate::publish::Listeners;
+use crate::shared::Shared;
 use crate::trust::{Trust, TrustFiles};
 use crate::{Answer, Decision, Error, Fault, Outside, session};
 
@@ -24,17 +24,6 @@ const DRAIN_DEADLINE: Duration = Duration::from_secs(1);
 const MAX_LOOKUPS_AT_ONCE: usize = 64;
 /// Two sockets and two pipes for each stream, and room for the rest of the process.
 const WANTED_DESCRIPTORS: u64 = 6 * MAX_STREAMS as u64 + 1024;
-
-pub(crate) struct Shared {
-    pub network: Network,
-    pub outside: Box<dyn Outside>,
-    /// Says whether the decision is in the log.
-    pub report: Box<dyn Fn(&Decision) -> bool + Send + Sync>,
-    pub custody: Custody,
-    pub published: BTreeMap<Port, Listeners>,
-    pub proxy_authorization: Option<String>,
-    pub approval: OnceLock<Approval>,
-}
 
 type Admitted = (OwnedFd, OwnedSemaphorePermit);
 

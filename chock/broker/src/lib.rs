@@ -16,6 +16,7 @@ mod outside;
 mod publish;
 mod route;
 mod session;
+mod shared;
 mod trust;
 
 pub use approval::Answer;

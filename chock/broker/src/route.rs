@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use crate::broker::Shared;
+use crate::shared::Shared;
 use crate::{Decision, Fault, MAX_HEAD_BYTES};
 
 /// For the lookup, the dial and an upstream proxy's answer together.

@@ -9,7 +9,7 @@ use chock_stream::{OPEN, Request, Socket, Traffic};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
-use crate::broker::Shared;
+use crate::shared::Shared;
 use crate::{Carried, Decision, Fault, custody, inspect, route};
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
@@ -77,7 +77,11 @@ async fn connect(shared: &Arc<Shared>, inside: &Socket, to: Destination) {
         return;
     }
     let carried = match (shared.custody.of(&to), &to.host) {
-        (Some(host), _) => Box::pin(custody::serve(shared, host, inside, outside, &record.decision)).await,
+        (Some(host), _) => {
+            let (shared, decision) = (Arc::clone(shared), record.decision.clone());
+            let report = move |fault| _ = (shared.report)(&Decision { fault: Some(fault), ..decision.clone() });
+            Box::pin(custody::serve(host, inside, outside, report)).await
+        }
         (None, Host::Name(name)) if !name.is_localhost() => inspect::carry(inside, &outside, name).await,
         // A rule that names an address, or the host's loopback, grants whatever is served there.
         (None, _) => {

@@ -6,7 +6,8 @@ use rustix::fs::{OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use super::caller::PATH_MAX;
-use super::files::{self, Failure, Files, Forecast, Reached};
+use super::files::{self, Files, Reached};
+use super::forecast::{Failure, Forecast};
 use super::name::Name;
 use super::processes::{Thread, to_comm};
 use super::sockets;

@@ -16,33 +16,12 @@ use rustix::fs::{self, Access, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlag
 use rustix::io::Errno;
 
 use super::caller::{Origin, own_link};
+use super::forecast::{Failure, Forecast, fail_if};
 use super::name::Name;
 use super::shortcut::Shortcut;
 
 const OVERLAYFS: fs::FsWord = 0x794c_7630;
 const PIPEFS: fs::FsWord = 0x5049_5045;
-
-/// How an operation will go wrong.
-#[derive(Clone, Copy, Debug)]
-pub enum Failure {
-    Error(Errno),
-    /// With one of [`layer`].
-    Refused(Errno, u32),
-    /// Only trying would tell.
-    Unknown,
-}
-
-pub type Forecast = Result<(), Failure>;
-
-impl From<Errno> for Failure {
-    fn from(errno: Errno) -> Self {
-        if errno == Errno::ACCESS { Self::Refused(errno, layer::PERMISSIONS) } else { Self::Error(errno) }
-    }
-}
-
-pub fn fail_if(condition: bool, errno: Errno) -> Forecast {
-    if condition { Err(Failure::Error(errno)) } else { Ok(()) }
-}
 
 /// What an open or exec will reach.
 #[derive(Default)]

@@ -6,6 +6,7 @@
 mod attempt;
 mod caller;
 mod files;
+mod forecast;
 mod name;
 mod processes;
 mod shortcut;
@@ -23,7 +24,8 @@ use rustix::process::Pid;
 
 use crate::raw::Fragments;
 use attempt::Attempt;
-use files::{Failure, Files, Forecast};
+use files::Files;
+use forecast::{Failure, Forecast};
 use processes::{Processes, Thread};
 
 /// The system calls that the filter must report.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{self, AtFlags, CWD, FileType, StatxFlags};
 use rustix::io::Errno;
 
-use super::files::Forecast;
+use super::forecast::Forecast;
 
 /// A call's own changes are seen at once. This bounds how long one by the host is missed.
 const KEPT_FOR: Duration = Duration::from_millis(10);

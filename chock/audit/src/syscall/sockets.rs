@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use chock_ebpf::syscalls::Operation;
 use rustix::io::Errno;
 
-use super::files::{Failure, Forecast, fail_if};
+use super::forecast::{Failure, Forecast, fail_if};
 
 pub fn forecast(operation: Operation, socket_type: u32, address: SocketAddr) -> Forecast {
     let is_stream = socket_type == libc::SOCK_STREAM.unsigned_abs();

@@ -22,10 +22,9 @@ use tokio_rustls::{LazyConfigAcceptor, TlsConnector};
 use self::authority::Authority;
 use self::scrub::Needles;
 pub(crate) use self::source::read_value;
-use crate::broker::Shared;
 use crate::inspect::check_host;
 use crate::trust::Trust;
-use crate::{Decision, Error, Fault};
+use crate::{Error, Fault};
 
 /// For the handshakes with the client and the server together.
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(30);
@@ -111,11 +110,10 @@ pub(crate) fn basic(login: &[u8]) -> String {
 
 /// Serves one connection to a secret's host. The server is verified first, and chooses the protocol for both sides.
 pub(crate) async fn serve(
-    shared: &Arc<Shared>,
     host: &Arc<Guarded>,
     inside: &Socket,
     outside: Socket,
-    decision: &Decision,
+    report: impl Fn(Fault) + Send + Sync + 'static,
 ) -> Result<(), Fault> {
     // hyper wants to own its stream, and the caller's must stay open until the record is made.
     let inside = rustix::io::fcntl_dupfd_cloexec(inside, 0).map_err(Into::into).and_then(Socket::new);
@@ -145,8 +143,6 @@ pub(crate) async fn serve(
     let (client, server) =
         timeout(HANDSHAKE_DEADLINE, handshakes).await.map_err(|_| Fault::failed("finish TLS", "timed out"))??;
 
-    let (shared, decision) = (Arc::clone(shared), decision.clone());
-    let report = move |fault| _ = (shared.report)(&Decision { fault: Some(fault), ..decision.clone() });
     let is_http2 = server.get_ref().1.alpn_protocol() == Some(HTTP2);
     exchange::serve(Arc::clone(host), Box::new(report), client, server, is_http2).await
 }
