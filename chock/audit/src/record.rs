@@ -194,12 +194,4 @@ impl Event {
             _ => None,
         }
     }
-
-    /// The operation on a socket address, if this is one.
-    pub fn net_access(&self) -> Option<&NetAccess> {
-        match self {
-            Self::Connect(access) | Self::Close(access) | Self::Bind(access) | Self::Send(access) => Some(access),
-            _ => None,
-        }
-    }
 }

@@ -19,6 +19,4 @@ pub enum Error {
     Certificate(#[from] rcgen::Error),
     #[error("cannot set up TLS: {0}")]
     Tls(#[from] rustls::Error),
-    #[error("cannot start the network broker: {0}")]
-    Start(#[from] io::Error),
 }
