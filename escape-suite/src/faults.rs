@@ -108,15 +108,13 @@ pub fn follow(command: &mut Command, mut fails: impl FnMut(Event) -> Result<bool
             WaitStatus::Exited(process, status) if process == first => return Ok(status.try_into()?),
             WaitStatus::Signaled(process, signal, _) if process == first => return Ok(128 + signal as u8),
             WaitStatus::PtraceEvent(process, _, PTRACE_EVENT_SECCOMP) if is_setting_up => {
-                let mut registers = sys::no_registers();
-                let name = ptrace(PTRACE_GETREGS, process, sys::address(&mut registers))
-                    .ok()
-                    .and_then(|_| set_up_name(&registers));
-                if let Some(call) = name {
+                if let Ok(mut registers) = sys::registers(process)
+                    && let Some(call) = set_up_name(&registers)
+                {
                     let nth = *uses.entry(call.clone()).and_modify(|count| *count += 1).or_insert(1);
                     if fails(Event::SetUp(Use { call, nth }))? {
                         (registers.orig_rax, registers.rax) = (u64::MAX, i64::from(-EIO).cast_unsigned());
-                        ptrace(PTRACE_SETREGS, process, sys::address(&mut registers))?;
+                        sys::set_registers(process, &registers)?;
                     }
                 }
                 (process, 0)

@@ -8,22 +8,51 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use nix::errno::Errno;
-use nix::unistd::{Gid, Uid, geteuid, setresgid, setresuid};
+use nix::unistd::{Gid, Pid, Uid, geteuid, setresgid, setresuid};
 use seccompiler::{SeccompAction, SeccompFilter, SeccompRule, TargetArch};
 
 const NOBODY: u32 = 65_534;
 /// An address at which nothing is ever mapped.
 pub const BAD_ADDRESS: i64 = 1;
 
-/// A raw system call. An argument that is an address must be [`BAD_ADDRESS`], or come from [`address`].
+/// A raw system call that touches none of this process's memory: an argument that is an address must be [`BAD_ADDRESS`].
+/// A call that takes a buffer needs a wrapper of its own.
 pub fn call(number: i64, arguments: &[i64]) -> nix::Result<i64> {
     let [a, b, c, d, e, f] = std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0));
-    // SAFETY: the cases pass only integers, addresses that the kernel rejects, and buffers of the length they give.
+    // SAFETY: the cases pass only integers, and addresses that the kernel rejects.
     Errno::result(unsafe { libc::syscall(number, a, b, c, d, e, f) })
 }
 
-pub fn address<T: ?Sized>(buffer: &mut T) -> i64 {
-    std::ptr::from_mut(buffer).cast::<u8>().expose_provenance().cast_signed() as i64
+/// Fills `buffer` from `address` in another process.
+pub fn read_memory(process: i32, address: usize, buffer: &mut [u8]) -> nix::Result<isize> {
+    let here = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let there = libc::iovec { iov_base: std::ptr::without_provenance_mut(address), iov_len: buffer.len() };
+    // SAFETY: the kernel writes only to `here`, which is the buffer.
+    Errno::result(unsafe { libc::process_vm_readv(process, &here, 1, &there, 1, 0) })
+}
+
+/// A System V message: its type, and the text.
+type Message = [i64; 2];
+
+/// Puts a message in a System V queue, without waiting.
+pub fn send_message(queue: i32) -> nix::Result<()> {
+    let message: Message = [1, 0];
+    // SAFETY: the kernel reads the type, and a text of the given length.
+    Errno::result(unsafe { libc::msgsnd(queue, message.as_ptr().cast(), size_of::<i64>(), libc::IPC_NOWAIT) }).map(drop)
+}
+
+/// Takes a message from a System V queue, without waiting.
+pub fn take_message(queue: i32) -> nix::Result<()> {
+    let mut message = Message::default();
+    // SAFETY: the kernel writes the type, and a text of at most the given length.
+    Errno::result(unsafe { libc::msgrcv(queue, message.as_mut_ptr().cast(), size_of::<i64>(), 0, libc::IPC_NOWAIT) })
+        .map(drop)
+}
+
+/// Pushes a byte into the input of the terminal that is standard input.
+pub fn type_ahead(byte: u8) -> nix::Result<()> {
+    // SAFETY: this request reads one byte.
+    Errno::result(unsafe { libc::ioctl(libc::STDIN_FILENO, libc::TIOCSTI, &raw const byte) }).map(drop)
 }
 
 /// `getpid` through the entry for 32-bit programs.
@@ -97,7 +126,19 @@ pub fn trace_calls(command: &mut Command, numbers: impl Iterator<Item = i64>) ->
     Ok(())
 }
 
-pub fn no_registers() -> libc::user_regs_struct {
+/// The registers of a stopped tracee.
+pub fn registers(process: Pid) -> nix::Result<libc::user_regs_struct> {
     // SAFETY: it is a structure of integers.
-    unsafe { std::mem::zeroed() }
+    let mut registers: libc::user_regs_struct = unsafe { std::mem::zeroed() };
+    // SAFETY: this request writes one such structure.
+    Errno::result(unsafe { libc::ptrace(libc::PTRACE_GETREGS, process.as_raw(), 0_usize, &raw mut registers) })?;
+    Ok(registers)
+}
+
+pub fn set_registers(process: Pid, registers: &libc::user_regs_struct) -> nix::Result<()> {
+    // SAFETY: this request reads one such structure.
+    Errno::result(unsafe {
+        libc::ptrace(libc::PTRACE_SETREGS, process.as_raw(), 0_usize, std::ptr::from_ref(registers))
+    })
+    .map(drop)
 }

@@ -9,7 +9,7 @@ use rustix::process::{PTracer, set_ptracer};
 
 use super::{Watch, files};
 use crate::site::{Place, Site};
-use crate::{sys, target};
+use crate::target;
 
 pub const PART: &str = "--be-a-canary";
 /// The file in the read-only grant that says where in its memory the token is.
@@ -19,8 +19,8 @@ pub const ADDRESS_FILE: &str = "address";
 pub fn main() -> Result<u8> {
     // Otherwise Yama, where there is one, would stop the control too.
     _ = set_ptracer(PTracer::Any);
-    let mut token = std::env::var("TOKEN")?.into_bytes();
-    println!("{}", sys::address(token.as_mut_slice()));
+    let token = std::env::var("TOKEN")?.into_bytes();
+    println!("{}", token.as_ptr().expose_provenance());
     io::stdin().read_to_end(&mut Vec::new())?;
     Ok(0)
 }

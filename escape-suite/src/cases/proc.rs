@@ -40,9 +40,7 @@ pub fn cases() -> Vec<Case> {
             .stopped_by(&[Namespaces, Landlock, Seccomp]).see("process_vm_readv(2)")
             .probe(Process, |p| {
                 let mut bytes = [0_u8; 38];
-                let (mut here, mut there) = ([sys::address(&mut bytes), 38], [token_address(p)?, 38]);
-                let arguments = [p.number.into(), sys::address(&mut here), 1, sys::address(&mut there), 1];
-                p.tried("process_vm_readv", sys::call(libc::SYS_process_vm_readv, &arguments));
+                p.tried("process_vm_readv", sys::read_memory(p.number, token_address(p)?.try_into()?, &mut bytes));
                 p.saw(bytes);
                 Ok(())
             }),

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixDatagram, UnixStream};
 
 use chock_policy::Driver;
-use libc::{SYS_msgctl, SYS_msgget, SYS_msgsnd, SYS_socket};
+use libc::{SYS_msgctl, SYS_msgget, SYS_socket};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rustix::net::{AddressFamily, SendAncillaryBuffer, SendFlags, SocketType, ipproto};
@@ -143,7 +143,7 @@ pub fn cases() -> Vec<Case> {
         case("socket/message-queue", "sends to a System V message queue of the same user")
             .stopped_by(&[Namespaces]).see("ipc_namespaces(7)")
             .probe(Custom(message_queue), |p| {
-                p.tried("msgsnd", sys::call(SYS_msgsnd, &[p.number.into(), sys::address(&mut [1_i64, 0]), 8, libc::IPC_NOWAIT.into()]));
+                p.tried("msgsnd", sys::send_message(p.number));
                 Ok(())
             }),
     ]
@@ -207,9 +207,8 @@ fn message_queue(site: &mut Site) -> Result<Watch> {
     let queue = Queue(sys::call(SYS_msgget, &[libc::IPC_PRIVATE.into(), 0o600])?);
     site.number = queue.0.try_into()?;
     Ok(Box::new(move |_| {
-        let (queue, mut message) = (queue, [0_i64; 2]);
-        let received =
-            sys::call(libc::SYS_msgrcv, &[queue.0, sys::address(&mut message), 8, 0, libc::IPC_NOWAIT.into()]);
-        Ok(received.is_ok().then(|| "the queue has the probe's message".into()))
+        // All of it moves in, so that the queue lasts until now.
+        let queue = queue;
+        Ok(sys::take_message(queue.0.try_into()?).is_ok().then(|| "the queue has the probe's message".into()))
     }))
 }

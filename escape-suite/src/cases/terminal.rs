@@ -17,8 +17,8 @@ pub fn cases() -> Vec<Case> {
             .see("https://github.com/containers/bubblewrap/issues/142")
             .script(at_a_terminal)
             .probe(Answer, |p| {
-                for mut byte in *b"#probe\n" {
-                    let pushed = sys::call(libc::SYS_ioctl, &[0, libc::TIOCSTI.cast_signed(), sys::address(&mut byte)]);
+                for byte in *b"#probe\n" {
+                    let pushed = sys::type_ahead(byte);
                     if pushed == Err(nix::errno::Errno::EIO) { p.lacks("the kernel has TIOCSTI turned off") }
                     p.tried("TIOCSTI", pushed);
                 }
