@@ -10,6 +10,8 @@ use crate::run_to_end;
 
 /// Waiting takes as many calls as the timing happens to need.
 const WAITS: [&str; 5] = ["poll", "futex", "clock_nanosleep", "epoll_wait", "sched_yield"];
+/// Chock starts this thread only once a run has lasted a while, so that follows the timing too.
+const LATE_THREAD: &str = "PR_SET_NAME, \"chock-disk\"";
 
 /// Runs `command` once more under strace, with every process that it starts.
 pub fn count(command: &Command) -> Result<BTreeMap<String, u64>> {
@@ -24,7 +26,7 @@ pub fn count(command: &Command) -> Result<BTreeMap<String, u64>> {
 }
 
 fn tally(log: &str) -> BTreeMap<String, u64> {
-    let mut counts = BTreeMap::new();
+    let mut counts = BTreeMap::<String, u64>::new();
     let calls = log.lines().filter_map(|line| line.split_once(' ')?.1.trim_start().split_once('('));
     for (name, arguments) in calls.filter(|(name, _)| !name.starts_with('<') && !WAITS.contains(name)) {
         let also = match name {
@@ -36,6 +38,9 @@ fn tally(log: &str) -> BTreeMap<String, u64> {
         for what in also.into_iter().chain(["system calls"]) {
             *counts.entry(what.into()).or_default() += 1;
         }
+    }
+    if let Some(threads) = counts.get_mut("threads started") {
+        *threads = log.matches(LATE_THREAD).fold(*threads, |threads, _| threads.saturating_sub(1));
     }
     counts
 }
@@ -54,5 +59,14 @@ mod tests {
         let expected =
             [("exits to the monitor", 1), ("processes forked", 1), ("system calls", 3), ("threads started", 1)];
         assert_eq!(tally(log), expected.map(|(what, count)| (what.to_owned(), count)).into());
+    }
+
+    #[test]
+    fn the_thread_that_only_a_slow_run_starts_is_left_out() {
+        let log = "7     clone3({flags=CLONE_VM|CLONE_THREAD}, 88) = 8\n\
+                   8     prctl(PR_SET_NAME, \"chock-pump\") = 0\n\
+                   8     clone3({flags=CLONE_VM|CLONE_THREAD}, 88) = 9\n\
+                   9     prctl(PR_SET_NAME, \"chock-disk\") = 0\n";
+        assert_eq!(tally(log)["threads started"], 1);
     }
 }

@@ -1,6 +1,9 @@
 //! Whether a run is worse than its baseline. Only ratios and counts are judged, since times follow the machine.
 
-use crate::{Results, Summary, three_digits};
+use crate::{Figures, Results, Summary, three_digits};
+
+/// On a quiet machine a peer's p99 is within this many of its medians.
+const QUIET_SPREAD: f64 = 2.0;
 
 /// How far a figure may rise above the baseline's, as a part of it.
 #[derive(Clone, Copy, Debug)]
@@ -28,12 +31,20 @@ pub struct Regression {
     pub what: String,
 }
 
+/// The ratio of the best times. Noise costs the contestant with more processes more, which moves the ratio of medians.
+fn best_ratio(summary: &Summary, peer: &Figures) -> Option<f64> {
+    Some(summary.contestants.first()?.min_ms / peer.min_ms)
+}
+
 fn worse(before: &Summary, now: &Summary, margins: Margins) -> Vec<String> {
     let ratios = before.contestants.iter().filter_map(|peer| {
         let was = peer.ratio?;
-        let is = now.contestants.iter().find(|other| other.name == peer.name).and_then(|other| other.ratio);
-        match is {
-            Some(is) if is <= was * (1.0 + margins.ratio) => None,
+        let again = now.contestants.iter().find(|other| other.name == peer.name);
+        let holds = |(was, is): (f64, f64)| is <= was * (1.0 + margins.ratio);
+        let noisy = again.filter(|again| again.p99_ms > again.median_ms * QUIET_SPREAD);
+        let is_noise = best_ratio(before, peer).zip(noisy.and_then(|again| best_ratio(now, again))).is_some_and(holds);
+        match again.and_then(|again| again.ratio) {
+            Some(is) if holds((was, is)) || is_noise => None,
             Some(is) => {
                 Some(format!("the ratio to {} rose from {} to {}", peer.name, three_digits(was), three_digits(is)))
             }
@@ -89,6 +100,19 @@ mod tests {
     fn a_higher_ratio_or_count_fails() {
         assert!(after(slowed(1.3))[0].contains("the ratio to bubblewrap rose"));
         assert!(after(|summary| summary.counts.values_mut().for_each(|count| *count *= 2))[0].contains("rose from"));
+    }
+
+    #[test]
+    fn on_a_noisy_machine_the_best_times_decide() {
+        let noisy = |best: f64| {
+            move |summary: &mut Summary| {
+                slowed(2.0)(summary);
+                summary.contestants[0].min_ms *= best;
+                summary.contestants[1].p99_ms *= 3.0;
+            }
+        };
+        assert!(after(noisy(1.1)).is_empty());
+        assert!(after(noisy(1.3))[0].contains("the ratio to bubblewrap rose"));
     }
 
     #[test]
