@@ -13,7 +13,7 @@ mod project;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use criterion::{Criterion, SamplingMode};
 
 pub use comparison::{Comparison, Contestant, run_to_end};
@@ -72,6 +72,8 @@ impl Bench {
     }
 
     fn measure<'a>(&mut self, name: &str, set_up: impl FnOnce() -> Result<Comparison<'a>>) -> Result<()> {
+        // Cargo sets it. A peer would search those directories at each start, and a sandboxed call would not.
+        ensure!(std::env::var_os("LD_LIBRARY_PATH").is_none(), "LD_LIBRARY_PATH would slow the peers; unset it");
         let (group, case) = name.split_once('/').context("the name must be `group/case`")?;
         let (mut set_up, mut comparison) = (Some(set_up), None);
         let mut group = self.criterion.benchmark_group(group);

@@ -42,13 +42,19 @@ pub fn smoke_test(workspace: &Workspace) -> Result<()> {
     Ok(())
 }
 
+/// With its numbers, as a hypervisor can give processors of several generations one name.
+fn processor(cpuinfo: &str) -> String {
+    let fields = || cpuinfo.lines().filter_map(|line| line.split_once(':'));
+    let [name, family, model] = ["model name", "cpu family", "model"]
+        .map(|wanted| fields().find(|(key, _)| key.trim() == wanted).map_or("unknown", |(_, value)| value.trim()));
+    format!("{name} (family {family}, model {model})")
+}
+
 fn this_machine() -> Result<Machine> {
-    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
-    let processor = cpuinfo.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(": ")?.1));
     // Without a distribution's suffix.
     let linux = rustix::system::uname().release().to_string_lossy().split(['-', '+']).next().map(Into::into);
     Ok(Machine {
-        processor: processor.unwrap_or("an unknown processor").into(),
+        processor: processor(&fs::read_to_string("/proc/cpuinfo")?),
         cores: std::thread::available_parallelism()?.into(),
         linux: linux.unwrap_or_default(),
         root: crate::process::is_root(),
@@ -83,7 +89,7 @@ fn run(workspace: &Workspace, output: &Path, options: &[&str], filter: Option<&s
         let command = |benchmark: &Executable| {
             let mut command = Command::new(&benchmark.path);
             command.current_dir(&benchmark.directory).env("PATH", &path).envs(variables.clone());
-            command.env("CHOCK_HOME", state.path());
+            command.env("CHOCK_HOME", state.path()).env_remove("LD_LIBRARY_PATH");
             command
         };
         let mut chosen = Vec::new();
@@ -113,4 +119,13 @@ fn run(workspace: &Workspace, output: &Path, options: &[&str], filter: Option<&s
     files.sort();
     let parse = |file: &Path| anyhow::Ok(serde_json::from_slice(&fs::read(file)?)?);
     files.iter().map(|file| parse(file).with_context(|| format!("read {}", file.display()))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_processor_is_known_by_more_than_its_name() {
+        let cpuinfo = "processor\t: 0\ncpu family\t: 25\nmodel name\t: AMD EPYC\nmodel\t\t: 17\n";
+        assert_eq!(super::processor(cpuinfo), "AMD EPYC (family 25, model 17)");
+    }
 }
