@@ -168,6 +168,7 @@ impl Call {
                 self.finish(how, around, trace, control)?;
                 // Its namespaces take a while to go, and the caller need not wait for that.
                 control.write()?;
+                self.kill();
                 self.reaper.wait()?;
                 return Ok(ControlFlow::Break(()));
             }

@@ -17,7 +17,14 @@ pub fn run(handshake: &OwnedFd, around: &Surroundings<'_>) -> i32 {
         Ok(how) => Report::Ended(how),
         Err(fatal) => Report::from(fatal),
     };
-    i32::from(handshake::send(handshake, &report).is_err())
+    let is_sent = handshake::send(handshake, &report).is_ok();
+    if is_sent && matches!(report, Report::Ended(_)) {
+        // An exit would hold the processor that the keeper was woken on. It kills this once the caller has been told.
+        loop {
+            _ = sys::wait_for_signal();
+        }
+    }
+    i32::from(!is_sent)
 }
 
 fn start_command(handshake: &OwnedFd, around: &Surroundings<'_>) -> Result<Pid> {
