@@ -18,7 +18,7 @@ use super::order::Order;
 use crate::failure::{Doing, Result};
 
 const LAYER: &str = "process";
-const REFUSED: i32 = 125;
+pub const REFUSED: i32 = 125;
 const CANNOT_RUN: i32 = 126;
 const NOT_FOUND: i32 = 127;
 

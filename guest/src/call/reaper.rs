@@ -18,7 +18,9 @@ pub fn run(handshake: &OwnedFd, around: &Surroundings<'_>) -> i32 {
         Err(fatal) => Report::from(fatal),
     };
     let is_sent = handshake::send(handshake, &report).is_ok();
-    if is_sent && matches!(report, Report::Ended(_)) {
+    // A command that got no order ends by a signal or a refusal, and then only an exit shows that the vacancy is gone.
+    let was_ordered = matches!(report, Report::Ended(How::Exited(status)) if i32::from(status) != command::REFUSED);
+    if is_sent && was_ordered {
         // An exit would hold the processor that the keeper was woken on. It kills this once the caller has been told.
         loop {
             _ = sys::wait_for_signal();
