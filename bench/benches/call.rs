@@ -66,7 +66,7 @@ fn running_sandboxes(bench: &mut Bench) -> Result<()> {
         let project = Project::new()?;
         let exec = Contestant::command("chock exec NAME -- /bin/true", project.chock(&["exec", NAME, "--", TRUE]));
         run_to_end(&mut project.chock(&["start", NAME]))?;
-        let remove = Finally(project.chock(&["rm", NAME]));
+        let remove = Finally(project.chock(&["rm", "--force", NAME]));
         Ok(Comparison::new(exec).beside(project.bubblewrap(&[TRUE])?).pausing(PAUSE).keeping((remove, project)))
     })?;
     // With no pause, a call waits for the making of its namespaces and for the end of the last call's.
