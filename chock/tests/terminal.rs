@@ -257,6 +257,16 @@ fn redirected_streams_stay_apart(desk: &Desk<'_>) -> Result<()> {
 fn closing_the_terminal_ends_the_call(desk: &Desk<'_>) -> Result<()> {
     desk.start(&format!("env PS1='{INSIDE} ' bash --norc"))?;
     desk.ends_with(INSIDE)?;
+    close_and_see_the_call_end(desk)
+}
+
+fn a_reader_that_ignores_the_signal_sees_the_hang_up(desk: &Desk<'_>) -> Result<()> {
+    desk.start(r#"sh -c 'trap "" HUP; echo reading $((1+1)); exec cat'"#)?;
+    desk.shows("reading 2")?;
+    close_and_see_the_call_end(desk)
+}
+
+fn close_and_see_the_call_end(desk: &Desk<'_>) -> Result<()> {
     desk.tmux(&["kill-server"])?;
     eventually("the call has ended", || {
         desk.scene.log().is_ok_and(|log| log.iter().any(|record| record["kind"] == "exit"))
@@ -288,13 +298,19 @@ fn main() -> ExitCode {
     type Test = fn(&Desk<'_>) -> Result<()>;
     let (root, every) = (&[Rig::Native][..], common::EVERY_RIG);
     // Each with the rigs for `run`, and those for `exec`, where one guest serves many calls.
-    let tests: [(&str, Test, &[Rig], &[Rig]); 6] = [
+    let tests: [(&str, Test, &[Rig], &[Rig]); 7] = [
         ("a_shell_with_an_editor", a_shell_with_an_editor, every, NATIVE),
         ("restored_on_every_exit", restored_on_every_exit, root, &[Rig::Native, Rig::Microvm]),
         ("chock_is_a_job_like_any_other", chock_is_a_job_like_any_other, root, root),
         ("two_at_once_restore_it", two_at_once_restore_it, root, &[]),
         ("redirected_streams_stay_apart", redirected_streams_stay_apart, root, root),
         ("closing_the_terminal_ends_the_call", closing_the_terminal_ends_the_call, root, root),
+        (
+            "a_reader_that_ignores_the_signal_sees_the_hang_up",
+            a_reader_that_ignores_the_signal_sees_the_hang_up,
+            root,
+            root,
+        ),
     ];
     let at_a_desk = tests.into_iter().flat_map(|(name, test, run, exec)| {
         [("run", run, false), ("exec", exec, true)].map(|(verb, rigs, lasting)| {

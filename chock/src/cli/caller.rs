@@ -35,6 +35,7 @@ pub enum Steer {
     Signal(i32),
     Resize(WindowSize),
     Cancel,
+    HangUp,
 }
 
 impl Steer {
@@ -42,7 +43,7 @@ impl Steer {
         match self {
             Self::Signal(signal) => ENDING.iter().any(|ending| *ending as i32 == signal),
             Self::Resize(_) => false,
-            Self::Cancel => true,
+            Self::Cancel | Self::HangUp => true,
         }
     }
 
@@ -51,6 +52,7 @@ impl Steer {
             Self::Signal(signal) => call.signal(signal),
             Self::Resize(size) => call.resize(size),
             Self::Cancel => call.cancel(),
+            Self::HangUp => call.hang_up(),
         }
     }
 }
@@ -139,9 +141,15 @@ fn next_signal(mut signals: &File) -> Option<Signal> {
 }
 
 fn pass_on(signals: &File, keyboard: Option<&Keyboard>, has_terminal: bool, steer: impl Fn(Steer)) {
-    let resize = || has_terminal.then(|| steer(Steer::Resize(terminal::size())));
-    let mut asked_to_end = 0;
-    while let Some(signal) = next_signal(signals) {
+    let resize = || terminal::size().filter(|_| has_terminal).map(|size| steer(Steer::Resize(size)));
+    let (mut asked_to_end, mut is_connected) = (0, has_terminal);
+    loop {
+        // A command that ignores or misses SIGHUP would otherwise wait for keys for ever.
+        if is_connected && terminal::hangs_up_before(signals) {
+            is_connected = false;
+            steer(Steer::HangUp);
+        }
+        let Some(signal) = next_signal(signals) else { return };
         asked_to_end += u32::from(ENDING.contains(&signal));
         match signal {
             _ if asked_to_end > INSISTENCE => {

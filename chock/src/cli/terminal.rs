@@ -18,15 +18,22 @@ use crate::error::{Doing, Result};
 /// A shell's `fg` sends a running job no signal, so a job in the background has to look.
 const LOOK_AGAIN: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
-pub fn size() -> WindowSize {
-    let (rows, columns) = tcgetwinsize(stdout()).map_or((24, 80), |size| (size.ws_row, size.ws_col));
-    WindowSize { rows, columns }
+/// `None` once the terminal has hung up.
+pub fn size() -> Option<WindowSize> {
+    tcgetwinsize(stdout()).ok().map(|size| WindowSize { rows: size.ws_row, columns: size.ws_col })
+}
+
+/// Waits until the terminal hangs up, which it says, or until `other` can be read.
+pub fn hangs_up_before(other: &File) -> bool {
+    let terminal = stdout();
+    let mut polled = [PollFd::new(&terminal, PollFlags::empty()), PollFd::new(other, PollFlags::IN)];
+    retry_on_intr(|| poll(&mut polled, None)).is_ok() && !polled[0].revents().is_empty()
 }
 
 /// A call gets a terminal if standard output is one.
 pub fn request() -> Option<Terminal> {
     stdout().is_terminal().then(|| Terminal {
-        size: size(),
+        size: size().unwrap_or(WindowSize { rows: 24, columns: 80 }),
         input: stdin().is_terminal(),
         errors: stderr().is_terminal(),
     })

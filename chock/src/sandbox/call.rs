@@ -149,6 +149,11 @@ impl Remote {
         self.shared.tell(&ToKeeper::Resize(self.id, size));
     }
 
+    /// For a call with a terminal, which is closed as its output.
+    pub fn hang_up(&self) {
+        self.shared.tell(&ToKeeper::OutputClosed(self.id, Stream::Output));
+    }
+
     pub fn cancel(&self) {
         self.shared.end_calls(Cause::Cancelled, |id, _| id == self.id);
     }
