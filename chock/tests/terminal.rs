@@ -309,7 +309,7 @@ fn main() -> ExitCode {
             "a_reader_that_ignores_the_signal_sees_the_hang_up",
             a_reader_that_ignores_the_signal_sees_the_hang_up,
             root,
-            root,
+            &[Rig::Native, Rig::Microvm],
         ),
     ];
     let at_a_desk = tests.into_iter().flat_map(|(name, test, run, exec)| {

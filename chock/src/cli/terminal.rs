@@ -23,7 +23,7 @@ pub fn size() -> Option<WindowSize> {
     tcgetwinsize(stdout()).ok().map(|size| WindowSize { rows: size.ws_row, columns: size.ws_col })
 }
 
-/// Waits until the terminal hangs up, which it says, or until `other` can be read.
+/// Waits until the terminal hangs up or `other` can be read.
 pub fn hangs_up_before(other: &File) -> bool {
     let terminal = stdout();
     let mut polled = [PollFd::new(&terminal, PollFlags::empty()), PollFd::new(other, PollFlags::IN)];
