@@ -78,5 +78,6 @@ pub fn init() -> Result<()> {
     if chock_guest::init::is_this_process() {
         chock_guest::init::run();
     }
+    chock_common::Context::doing(chock_confine::sys::use_built_in_name_services(), "set up the name services")?;
     driver::spawner::fork(driver::ROLES)
 }

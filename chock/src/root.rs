@@ -34,6 +34,10 @@ impl Root {
         self.0.retain(|target, _| !target.starts_with(&top));
     }
 
+    pub fn retain(&mut self, keeps: impl Fn(&Path, &Content) -> bool) {
+        self.0.retain(|target, (content, _)| keeps(target, content));
+    }
+
     pub fn at(&self, target: &Path) -> Option<&Content> {
         self.0.get(target).map(|(content, _)| content)
     }

@@ -92,7 +92,7 @@ fn boot_and_serve() -> Result<()> {
 }
 
 fn serve(control: &mut Control, tracer: Option<Tracer>) -> Result<()> {
-    let mut setup = launcher::wait_for_setup(control)?;
+    let mut setup = control.wait_for_setup()?;
     prepare(&mut setup)?;
     let identity = Identity { inside: setup.plan.ids, outside: setup.plan.ids, privileged: true };
     if !setup.has_one_call {

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use chock_policy::plan::{Class, Content, Enforced, Ids, LimitReport, Limits, Node, Plan};
 use rustix::thread::CapabilitySet;
 
-use crate::cgroup::{Cgroup, Controller, Version};
+use crate::cgroup::{Birth, Birthplace, Cgroup, Controller, Version};
 use crate::process::{self, Child, Namespaces};
 use crate::procfs::{self, Proc};
 use crate::rlimits::Rlimits;
@@ -22,21 +22,41 @@ pub struct Profile {
     limits: Limits,
     rlimits: Rlimits,
     landlock: landlock::Rules,
+    pub filter: CallFilter,
+}
+
+/// The calls' system call filter, and what it was compiled from.
+#[derive(Debug)]
+pub struct CallFilter {
     options: CallOptions,
     reported: Vec<i64>,
     pub table: Table,
-    filter: Filter,
+    program: Filter,
     mark: Mark,
 }
 
+impl CallFilter {
+    /// It holds the system calls in `reported` for its listener.
+    pub fn compile(options: CallOptions, reported: Vec<i64>) -> Result<Self> {
+        let (table, mark) = (Table::for_call(options), Mark::random().during(Layer::Seccomp, "draw a random number")?);
+        let program = table.reporting(&reported, mark).compile_for_listener()?;
+        Ok(Self { options, reported, table, program, mark })
+    }
+
+    fn is_for(&self, options: CallOptions, reported: &[i64]) -> bool {
+        self.options == options && self.reported == reported
+    }
+}
+
 /// Forks a call's PID 1, which must [`Profile::enter_namespaces`] next.
-pub fn fork(body: impl FnOnce() -> i32) -> Result<Child> {
+/// With a `birthplace` the child may start in the sandbox's cgroup, and `body` is told whether it has.
+pub fn fork(birthplace: Option<Birthplace>, body: impl FnOnce(Birth) -> i32) -> Result<Child> {
     let namespaces = Namespaces::CLONE_NEWUSER
         | Namespaces::CLONE_NEWNS
         | Namespaces::CLONE_NEWPID
         | Namespaces::CLONE_NEWIPC
         | Namespaces::CLONE_NEWUTS;
-    process::fork(namespaces, body)
+    process::fork_into(namespaces, birthplace, body)
 }
 
 /// Whether calls can leave a file where a user of the host could run it.
@@ -45,14 +65,19 @@ pub fn writes_to_the_host(nodes: &[Node]) -> bool {
 }
 
 impl Profile {
-    /// The filter holds the system calls in `reported` for its listener.
-    pub fn new(plan: &Plan, landlock: landlock::Version, cgroup: &Cgroup, reported: &[i64]) -> Result<Self> {
-        let mark = Mark::random().during(Layer::Seccomp, "draw a random number")?;
+    /// The filter holds the system calls in `reported` for its listener. `likely` was compiled before there was a plan,
+    /// and is taken if it fits.
+    pub fn new(
+        plan: &Plan,
+        landlock: landlock::Version,
+        cgroup: &Cgroup,
+        reported: Vec<i64>,
+        likely: CallFilter,
+    ) -> Result<Self> {
         // The rlimit on processes is one above the policy's, as it also counts the call's PID 1. Under a cgroup it is two
         // above, so that the cgroup's limit is met first: only a cgroup counts its refusals, which Chock then reports.
         let spare_processes = 1 + u64::from(cgroup.version(Controller::Pids).is_some());
         let options = CallOptions { debug: plan.debug, refuse_set_id: writes_to_the_host(&plan.nodes) };
-        let table = Table::for_call(options);
         let mut rules = landlock::Rules::for_call(landlock, &plan.nodes, plan.debug);
         // A scope would keep each call from the others' processes and sockets. The namespaces still keep out all else.
         rules.has_scopes = !plan.shares_processes;
@@ -61,42 +86,37 @@ impl Profile {
             limits: plan.limits,
             rlimits: Rlimits::new(&plan.limits, spare_processes)?,
             landlock: rules,
-            options,
-            reported: reported.into(),
-            filter: table.reporting(reported, mark).compile_for_listener()?,
-            mark,
-            table,
+            filter: if likely.is_for(options, &reported) { likely } else { CallFilter::compile(options, reported)? },
         })
     }
 
     /// Makes the rules for later calls those of a root that has grown to `nodes`.
     pub fn extend(&mut self, nodes: &[Node]) -> Result<()> {
-        self.options.refuse_set_id = writes_to_the_host(nodes);
-        self.table = Table::for_call(self.options);
-        self.filter = self.table.reporting(&self.reported, self.mark).compile_for_listener()?;
-        self.landlock = self.landlock.for_other_nodes(nodes, self.options.debug);
+        let options = CallOptions { refuse_set_id: writes_to_the_host(nodes), ..self.filter.options };
+        self.filter = CallFilter::compile(options, self.filter.reported.clone())?;
+        self.landlock = self.landlock.for_other_nodes(nodes, options.debug);
         Ok(())
     }
 
     pub fn refuses_set_id(&self) -> bool {
-        self.options.refuse_set_id
+        self.filter.options.refuse_set_id
     }
 
     /// For a call's PID 1. It ends with no capability, closed to inspection, and outside the command's Landlock domain.
-    pub fn enter_namespaces(&self, cgroup: &Cgroup) -> Result<()> {
-        self.set_up_namespaces(cgroup)?;
+    pub fn enter_namespaces(&self, cgroup: &Cgroup, birth: Birth) -> Result<()> {
+        self.set_up_namespaces(cgroup, birth)?;
         privileges::drop_all()
     }
 
     /// The same for the PID 1 that all calls share. It keeps one capability within its own namespaces, with which it gives
     /// each command a cgroup namespace and mounts later grants.
-    pub fn enter_shared_namespaces(&self, cgroup: &Cgroup) -> Result<()> {
-        self.set_up_namespaces(cgroup)?;
+    pub fn enter_shared_namespaces(&self, cgroup: &Cgroup, birth: Birth) -> Result<()> {
+        self.set_up_namespaces(cgroup, birth)?;
         privileges::forbid_gaining()?;
         privileges::keep_only(CapabilitySet::SYS_ADMIN)
     }
 
-    fn set_up_namespaces(&self, cgroup: &Cgroup) -> Result<()> {
+    fn set_up_namespaces(&self, cgroup: &Cgroup, birth: Birth) -> Result<()> {
         procfs::mount_fresh()?;
         let proc = Proc::open()?;
         identity::map_self(&proc, self.ids, self.ids)?;
@@ -104,7 +124,9 @@ impl Profile {
         proc.write("sys/user/max_user_namespaces", "0").during(Layer::Namespaces, "forbid nested user namespaces")?;
         procfs::mask(root::EMPTY_DIRECTORY)?;
         rustix::system::sethostname(HOSTNAME.as_bytes()).during(Layer::Namespaces, "set the host name")?;
-        cgroup.join()?;
+        if birth == Birth::Outside {
+            cgroup.join()?;
+        }
         nix::sched::unshare(Namespaces::CLONE_NEWCGROUP).during(Layer::Namespaces, "create a cgroup namespace")
     }
 
@@ -113,12 +135,12 @@ impl Profile {
         // The filter ignores any later change to this limit.
         crate::rlimits::forbid_core_dumps()?;
         self.landlock.enforce()?;
-        self.filter.install_with_listener()
+        self.filter.program.install_with_listener()
     }
 
     /// Sends the listener, and `message`, to whoever will answer it.
     pub fn hand_over(&self, listener: Listener, socket: BorrowedFd<'_>, message: &[u8]) -> io::Result<()> {
-        sys::send_marked(socket, message, listener.as_fd(), self.mark.0)
+        sys::send_marked(socket, message, listener.as_fd(), self.filter.mark.0)
     }
 
     pub fn grants(&self) -> impl Iterator<Item = landlock::Grant<'_>> {
@@ -154,7 +176,7 @@ impl Profile {
         Enforced {
             namespaces: ["user", "mount", "pid", "ipc", "uts", "cgroup", "network"].map(Into::into).into(),
             landlock: self.landlock.report(),
-            seccomp: self.table.report(),
+            seccomp: self.filter.table.report(),
             limits,
             ..Enforced::default()
         }

@@ -29,7 +29,7 @@ pub fn enter(identity: Identity, shares: &[Node], later: Option<LaterGrants<'_>>
     let version = landlock::Version::of_this_kernel()?;
     rlimits::raise_open_files()?;
     let layout = Layout { is_extensible: later.is_some(), ..Layout::fixed(shares, &SCRATCH, identity, Seal::Nothing) };
-    let entered = outer::enter(layout)?;
+    let entered = outer::begin(identity)?.enter(layout)?;
     let later_grants = later.as_ref().map(|later| later.directory);
     if let Some(LaterGrants { attach, .. }) = later {
         Extender::take_over_mounts()?;

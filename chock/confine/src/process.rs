@@ -7,6 +7,7 @@ pub use nix::sched::CloneFlags as Namespaces;
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
+use crate::cgroup::{Birth, Birthplace};
 use crate::{During, Layer, Result, sys};
 
 /// The status of a child whose body panicked.
@@ -28,7 +29,18 @@ pub struct Child {
 
 /// Runs `body` in a forked child, which exits with what it returns. Fails if this process has a second thread.
 pub fn fork(namespaces: Namespaces, body: impl FnOnce() -> i32) -> Result<Child> {
-    let cloned = sys::clone(namespaces);
+    fork_into(namespaces, None, |_| body())
+}
+
+/// The same, in a cgroup if the kernel lets it. A container's filter may refuse the system call that this takes.
+pub fn fork_into(
+    namespaces: Namespaces,
+    birthplace: Option<Birthplace>,
+    body: impl FnOnce(Birth) -> i32,
+) -> Result<Child> {
+    let born = birthplace.and_then(|group| sys::clone(namespaces, Some(group.as_fd())).ok());
+    let birth = if born.is_some() { Birth::InTheGroup } else { Birth::Outside };
+    let cloned = born.map_or_else(|| sys::clone(namespaces, None), Ok);
     let cloned = if namespaces.is_empty() {
         cloned.during(Layer::Process, "fork")
     } else {
@@ -39,7 +51,7 @@ pub fn fork(namespaces: Namespaces, body: impl FnOnce() -> i32) -> Result<Child>
     };
     match cloned? {
         Some((pid, pidfd)) => Ok(Child { pid, pidfd }),
-        None => sys::exit(catch_unwind(AssertUnwindSafe(body)).unwrap_or(PANICKED)),
+        None => sys::exit(catch_unwind(AssertUnwindSafe(|| body(birth))).unwrap_or(PANICKED)),
     }
 }
 

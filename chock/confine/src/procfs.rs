@@ -21,7 +21,7 @@ const MASKED_DIRECTORIES: &[&str] = &["acpi", "asound", "bus", "irq", "scsi"];
 
 /// The root of a procfs.
 #[derive(Debug)]
-pub struct Proc(OwnedFd);
+pub struct Proc(pub(crate) OwnedFd);
 
 impl Proc {
     pub fn open() -> Result<Self> {

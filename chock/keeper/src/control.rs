@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use chock_confine::{During, Error, Layer, Result};
-use chock_wire::{CHUNK_BYTES, Channel, Failure, FromKeeper, ToKeeper, link};
+use chock_wire::{CHUNK_BYTES, Channel, Failure, FromKeeper, Setup, ToKeeper, link};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags};
@@ -32,6 +32,11 @@ impl Control {
             Self { streams, socket, channel: Channel::default(), buffer: Vec::with_capacity(2 * CHUNK_BYTES) };
         control.send(&FromKeeper::Hello)?;
         Ok(control)
+    }
+
+    /// The same on the host. Without a supervisor there is nobody to tell why it failed.
+    pub fn over(link: &OwnedFd) -> Option<Self> {
+        Self::open(Streams::Link(link.try_clone().ok()?)).ok()
     }
 
     /// Queues a message for the next [`Self::write`].
@@ -87,7 +92,14 @@ impl Control {
             .during(LAYER, "wait for the supervisor")
     }
 
-    pub fn wait_for_message(&mut self) -> Result<ToKeeper> {
+    pub fn wait_for_setup(&mut self) -> Result<Setup> {
+        match self.wait_for_message()? {
+            ToKeeper::Setup(setup) => Ok(*setup),
+            _ => Err(Error::new(LAYER, "read the sandbox's plan", "the supervisor sent something else first")),
+        }
+    }
+
+    fn wait_for_message(&mut self) -> Result<ToKeeper> {
         loop {
             if let Some(message) = self.next_message()? {
                 return Ok(message);

@@ -54,7 +54,7 @@ fn send_mounts(identity: Identity, requests: &OwnedFd, keeper: &OwnedFd) -> Resu
     let (request, _) = packet::receive_value::<MountRequest>(requests).during(Layer::Mounts, "read the grants")?;
     let seal = if request.is_for_guest { Seal::Nothing } else { seal_on_host(landlock::Version::of_this_kernel()?) };
     chock_confine::rlimits::raise_open_files()?;
-    outer::enter_root(Layout::fixed(&request.nodes, &SCRATCH, identity, seal))?;
+    outer::begin(identity)?.enter_root(Layout::fixed(&request.nodes, &SCRATCH, identity, seal))?;
     for target in &request.targets {
         packet::send(keeper, b"mount", &[root::copy_mount(target)?.as_fd()])
             .during(Layer::Mounts, "hand over a grant")?;

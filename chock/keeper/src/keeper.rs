@@ -6,14 +6,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use chock_audit::ebpf;
-use chock_confine::call::Profile;
-use chock_confine::cgroup::Cgroup;
+use chock_confine::call::{CallFilter, Profile};
+use chock_confine::cgroup::{Birthplace, Cgroup};
 use chock_confine::identity::Identity;
 use chock_confine::root::{Amender, Entered, Extender, Layout, Seal};
+use chock_confine::seccomp::CallOptions;
 use chock_confine::{During, Error, Layer, Result};
 use chock_confine::{landlock, network, outer, rlimits, sys};
 use chock_policy::plan::{Amendment, Class, Content, Node, Scratch};
-use chock_wire::{CallId, Ended, Extension, FromKeeper, How, Limit, Setup, ToKeeper, link};
+use chock_wire::{CallId, Ended, Extension, FromKeeper, How, Limit, Outline, Setup, ToKeeper, link};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal, kill_process};
@@ -64,39 +65,70 @@ struct Keeper<'a> {
 pub struct Given<'a> {
     pub identity: Identity,
     pub cgroup: &'a Cgroup,
+    pub birthplace: Option<Birthplace>,
     pub tracer: Option<&'a mut ebpf::Tracer>,
     /// The socket on which the launcher does for the keeper what takes root.
     pub launcher: Option<OwnedFd>,
     pub watchers: Watchers,
 }
 
+/// How a keeper gets its plan.
+pub enum Supervisor<'a> {
+    /// It is still making the plan. This is the link.
+    Planning(&'a OwnedFd),
+    Waiting(&'a mut Control, &'a Setup),
+}
+
+/// What is done before the plan has come.
+struct HeadStart {
+    outer: outer::Begun,
+    landlock: landlock::Version,
+    likely_filter: CallFilter,
+}
+
+impl HeadStart {
+    fn make(identity: Identity, outline: Outline) -> Result<Self> {
+        let (outer, landlock) = (outer::begin(identity)?, landlock::Version::of_this_kernel()?);
+        let reported = trace::reported(outline.trace, !identity.privileged);
+        Ok(Self { outer, landlock, likely_filter: CallFilter::compile(CallOptions::default(), reported)? })
+    }
+}
+
 /// Builds the sandbox and serves it. Returns the keeper's exit status.
-pub fn run(control: &mut Control, setup: &Setup, given: Given<'_>) -> i32 {
-    match Keeper::enter(control, setup, given).and_then(Keeper::serve) {
-        Ok(()) => 0,
-        Err(error) => {
-            control.fail(&error);
-            1
+pub fn run(supervisor: &mut Supervisor<'_>, outline: Outline, given: Given<'_>) -> i32 {
+    let head_start = HeadStart::make(given.identity, outline);
+    let serve = |control: &mut Control, setup: Result<&Setup>| {
+        let served = setup.and_then(|setup| Keeper::enter(control, setup, head_start?, given)?.serve());
+        served.inspect_err(|error| control.fail(error)).is_err().into()
+    };
+    match supervisor {
+        Supervisor::Waiting(control, setup) => serve(control, Ok(setup)),
+        Supervisor::Planning(link) => {
+            let Some(mut control) = Control::over(link) else { return 1 };
+            match control.wait_for_setup() {
+                Ok(setup) => serve(&mut control, Ok(&setup)),
+                Err(error) => serve(&mut control, Err(error)),
+            }
         }
     }
 }
 
 impl<'a> Keeper<'a> {
     #[expect(unsafe_code, reason = "a forked child closes the descriptors that it inherited")]
-    fn enter(control: &'a mut Control, setup: &Setup, given: Given<'a>) -> Result<Self> {
-        let Given { identity, cgroup, tracer, launcher, watchers } = given;
+    fn enter(control: &'a mut Control, setup: &Setup, head_start: HeadStart, given: Given<'a>) -> Result<Self> {
+        let HeadStart { outer, landlock, likely_filter } = head_start;
+        let Given { identity, cgroup, birthplace, tracer, launcher, watchers } = given;
         let plan = &setup.plan;
         let mut keep: Vec<_> =
             cgroup.descriptors().chain([control.as_fd()]).chain(control.streams.descriptor()).collect();
         keep.extend(tracer.iter().flat_map(|tracer| tracer.descriptors()));
         keep.extend(launcher.as_ref().map(AsFd::as_fd));
-        keep.extend(watchers.descriptors());
+        keep.extend(watchers.descriptors().chain(birthplace.as_ref().map(AsFd::as_fd)).chain([outer.as_fd()]));
         // SAFETY: this is a fresh fork. All that it goes on to use is in `keep`, and the rest belongs to the launcher's frames.
         unsafe { sys::close_all_except(&keep) }.during(Layer::Process, "close inherited descriptors")?;
 
-        let landlock = landlock::Version::of_this_kernel()?;
         let helps_renames = Renamer::is_needed(identity, &plan.nodes);
-        let profile = Profile::new(plan, landlock, cgroup, &trace::reported(setup.trace, helps_renames))?;
+        let profile = Profile::new(plan, landlock, cgroup, trace::reported(setup.trace, helps_renames), likely_filter)?;
         rlimits::raise_open_files()?;
         let is_on_host = matches!(plan.scratch, Scratch::HostMemory { .. });
         let layout = Layout {
@@ -108,7 +140,7 @@ impl<'a> Keeper<'a> {
             kept: plan.kept.as_deref(),
             is_extensible: setup.takes_grants,
         };
-        let Entered { mut unsealed, covers, writable } = outer::enter(layout)?;
+        let Entered { mut unsealed, covers, writable } = outer.enter(layout)?;
         let amender = if is_on_host { Some(Amender::new(&plan.nodes, covers, identity)?) } else { None };
         let mut grants = None;
         if layout.is_extensible {
@@ -132,10 +164,15 @@ impl<'a> Keeper<'a> {
         control.write()?;
 
         let capped = plan.nodes.iter().find(|node| matches!(node.content, Content::Scratch { .. }));
-        let mut context = CallContext { profile, cgroup, scratch: capped.map(|node| PathBuf::from(&node.target)) };
-        watchers.begin(context.scratch.as_deref())?;
+        let mut context = CallContext {
+            profile,
+            cgroup,
+            birthplace: birthplace.into(),
+            scratch: capped.map(|node| PathBuf::from(&node.target)),
+        };
         let mut supply = Supply::new(plan.shares_processes);
-        supply.prepare(&mut context, &mut trace);
+        supply.prepare(true, &mut context, &mut trace);
+        watchers.begin(setup, context.scratch.as_deref())?;
         Ok(Self {
             refresher: Refresher::new(plan, launcher)?,
             supply,
@@ -171,8 +208,8 @@ impl Keeper<'_> {
             }
             self.control.write()?;
             self.watchers.update(self.calls.keys().next_back().copied())?;
-            if self.is_idle() && !self.has_one_call {
-                self.supply.prepare(&mut self.context, &mut self.trace);
+            if !self.has_one_call && !self.stopping {
+                self.supply.prepare(self.is_idle(), &mut self.context, &mut self.trace);
             }
             let all_ready = self.wait()?;
             streak = if matches!(all_ready[..], [Ready::Call(_, Watch::Filter)]) { streak + 1 } else { 0 };

@@ -34,5 +34,5 @@ pub use origin::Origin;
 pub use quantity::{Cpus, Size, Timeout};
 pub use schema::schema;
 pub use setting::Setting;
-pub use settings::{Limit, Settings};
+pub use settings::{HostSize, Limit, Settings};
 pub use value::{ApproveFor, Boot, Driver, Name, Pattern, Processes, Trace, Variable, Workspace};

@@ -3,7 +3,9 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::settings::all;
-use crate::{ApproveFor, Boot, Driver, Entry, Error, Layer, Processes, Setting, Settings, Size, Trace, Workspace};
+use crate::{
+    ApproveFor, Boot, Driver, Entry, Error, HostSize, Layer, Processes, Setting, Settings, Size, Trace, Workspace,
+};
 
 const MAX_VCPUS: u32 = 32;
 /// Each takes up to two mounts, of which Linux allows 100,000 unless told otherwise.
@@ -19,13 +21,14 @@ pub struct Sources {
     /// A file that came with the project. It can only narrow.
     pub untrusted: Layer,
     pub flags: Layer,
+    pub host: HostSize,
 }
 
 impl Settings {
     pub fn merge(sources: Sources) -> Result<Self, Error> {
-        let Sources { trusted, untrusted, flags } = sources;
+        let Sources { trusted, untrusted, flags, host } = sources;
         let mut policy =
-            Self { entries: trusted.into_iter().flat_map(|layer| layer.entries).collect(), ignored: vec![] };
+            Self { entries: trusted.into_iter().flat_map(|layer| layer.entries).collect(), ignored: vec![], host };
         let first_flag = policy.entries.len();
         policy.entries.extend(flags.entries);
 

@@ -136,7 +136,9 @@ pub struct Cpus {
 }
 
 impl Cpus {
-    pub const ONE: Self = Self { thousandths: 1000 };
+    pub(crate) const fn whole(count: u32) -> Self {
+        Self { thousandths: count * 1000 }
+    }
 
     pub const fn thousandths(self) -> u32 {
         self.thousandths

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::plan::{Cap, Limits};
 use crate::{
     ApproveFor, Boot, Cpus, Driver, Entry, Key, Name, Origin, Pattern, Processes, Setting, Size, Timeout, Trace,
     Variable, Workspace,
@@ -20,7 +21,18 @@ pub struct Settings {
     /// In order of precedence: for a key that takes one value, the last entry counts.
     pub(crate) entries: Vec<Entry>,
     pub(crate) ignored: Vec<Entry>,
+    pub(crate) host: HostSize,
 }
+
+/// What the host has, from which a guest is sized unless the policy says otherwise.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HostSize {
+    pub memory_bytes: u64,
+    pub processors: u32,
+}
+
+/// Each processor of a guest is a thread to start and a state to restore.
+const MOST_DEFAULT_VCPUS: u32 = 16;
 
 /// The values and origins of one kind of setting, in order.
 macro_rules! all {
@@ -126,9 +138,9 @@ impl Settings {
     }
 
     pub fn memory(&self) -> Limit<'_, Size> {
-        // A guest pays at boot for memory that it never uses.
-        let default = Size::mebibytes(if self.driver().has_guest() { 2048 } else { 8192 });
-        limit(all!(self, Memory), default)
+        // A guest fills what it has with its page cache, so it gets no more than half of the host's.
+        let gibibytes = if self.driver().has_guest() { (self.host.memory_bytes >> 31).clamp(2, 8) } else { 8 };
+        limit(all!(self, Memory), Size::mebibytes(gibibytes * 1024))
     }
 
     pub fn pids(&self) -> Limit<'_, u32> {
@@ -137,7 +149,7 @@ impl Settings {
 
     /// `None` leaves a native sandbox all of the host's processors.
     pub fn cpus(&self) -> Option<Limit<'_, Cpus>> {
-        let cpus = limit(all!(self, Cpus), Cpus::ONE);
+        let cpus = limit(all!(self, Cpus), Cpus::whole(self.host.processors.clamp(1, MOST_DEFAULT_VCPUS)));
         (cpus.asked_at.is_some() || self.driver().has_guest()).then_some(cpus)
     }
 
@@ -153,6 +165,20 @@ impl Settings {
 
     pub fn files(&self) -> Limit<'_, u32> {
         limit(all!(self, Files), 65_536)
+    }
+
+    /// The limits that the keeper applies.
+    pub fn limits(&self) -> Limits {
+        fn cap<T>(limit: Limit<'_, T>, value: impl Fn(T) -> u64) -> Cap {
+            Cap { required: limit.asked_at.is_some(), value: value(limit.value) }
+        }
+        Limits {
+            memory_bytes: cap(self.memory(), Size::bytes),
+            pids: cap(self.pids(), u64::from),
+            cpu_thousandths: self.cpus().map(|limit| cap(limit, |cpus| cpus.thousandths().into())),
+            open_files: cap(self.files(), u64::from),
+            file_bytes: cap(self.disk(), Size::bytes),
+        }
     }
 
     pub fn timeout(&self) -> Option<Timeout> {

@@ -65,7 +65,7 @@ proptest! {
 
     #[test]
     fn an_untrusted_file_never_widens(trusted in some_settings(), untrusted in some_settings(), flags in some_settings()) {
-        let sources = Sources { trusted: vec![trusted], untrusted: Layer::default(), flags };
+        let sources = Sources { trusted: vec![trusted], flags, ..Sources::default() };
         // Some mixtures contradict themselves, and a refusal grants nothing.
         let (before, after) = (Settings::merge(sources.clone()), Settings::merge(Sources { untrusted, ..sources }));
         prop_assume!(after.is_ok());

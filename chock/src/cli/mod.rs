@@ -39,7 +39,9 @@ struct Cli {
 const EXIT_STATUS: &str = "Exit status: the command's own; 128+N if signal N ended it; 124 for a time-out; 125 if chock \
     refused or failed; 126 or 127 if the command could not be run or found.";
 
+// Building every command's flags would take a millisecond of each start.
 #[derive(Debug, Subcommand)]
+#[command(defer = true)]
 enum Action {
     /// Run one command in a new sandbox
     Run(run::Run),
@@ -156,8 +158,11 @@ fn start_tracing() {
 }
 
 pub fn main() -> ExitCode {
-    // Before the arguments are parsed, so that the spawner's heap holds none of them.
-    let status = crate::init().and_then(|()| {
+    // `chock exec` starts no sandbox, and is run often enough for a fork to count. For the rest, the spawner is forked
+    // before any policy or secret is read.
+    let needs_spawner = std::env::args_os().nth(1).is_none_or(|command| command != "exec");
+    let initialised = if needs_spawner { crate::init() } else { Ok(()) };
+    let status = initialised.and_then(|()| {
         start_tracing();
         if manuals::write_if_asked(Cli::command)? {
             return Ok(0);

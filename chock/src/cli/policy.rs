@@ -17,6 +17,7 @@ use crate::plan::Resolved;
 use crate::policy::{FILE_NAME, find_project, read_file, trust};
 
 #[derive(Debug, clap::Subcommand)]
+#[command(defer = true)]
 pub enum PolicyCommand {
     /// Write a chock.toml for this project, and trust it
     Init(Place),

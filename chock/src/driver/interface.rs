@@ -46,6 +46,11 @@ pub trait Driver: Sync {
     /// The limits that the driver keeps from outside, which the keeper knows nothing of.
     fn limits(&self, settings: &Settings) -> Vec<LimitReport>;
 
+    /// Starts what needs no plan, so that it gets ready while the plan is made. `link` is the inside's end.
+    fn begin(&self, _policy: &Policy, _link: &OwnedFd) -> Result<Option<Launcher>> {
+        Ok(None)
+    }
+
     fn start(&self, request: StartRequest<'_>) -> Result<Started>;
 }
 
@@ -55,6 +60,8 @@ pub struct StartRequest<'a> {
     pub stored: &'a Stored,
     /// The socket on which the inside asks for its streams.
     pub link: OwnedFd,
+    /// What [`Driver::begin`] returned.
+    pub begun: Option<Launcher>,
     /// A file of pages and the machine to go on from, if this driver's [`Memory`] saved one.
     pub saved: Option<(&'a File, &'a Saved)>,
 }

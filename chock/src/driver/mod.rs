@@ -18,6 +18,10 @@ pub mod name_questions;
 mod native;
 pub mod spawner;
 
+use std::os::fd::OwnedFd;
+
+use chock_common::Context as _;
+
 pub use self::fingerprint::fingerprint;
 pub use self::interface::{Abilities, BOOT, Driver, KnownDisk, Machine, Memory, StartRequest, Started, scaled};
 use self::spawner::Role;
@@ -32,6 +36,18 @@ pub fn of(name: chock_policy::Driver) -> &'static dyn Driver {
 /// What the policy's driver can do.
 pub fn abilities(policy: &crate::Policy) -> Abilities {
     of(policy.settings.driver()).abilities()
+}
+
+/// A machine that is on its way, though its plan may not be made yet. Dropping it ends what was started.
+pub struct Begun {
+    /// The socket on which the inside asks for its streams: the supervisor's end, and the inside's.
+    pub link: (OwnedFd, OwnedFd),
+    pub launcher: Option<launcher::Launcher>,
+}
+
+pub fn begin(policy: &crate::Policy) -> crate::Result<Begun> {
+    let link = chock_wire::packet::pair().doing("create a socket pair")?;
+    Ok(Begun { launcher: of(policy.settings.driver()).begin(policy, &link.1)?, link })
 }
 
 /// All that the spawner can fork.

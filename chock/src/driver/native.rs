@@ -7,7 +7,7 @@ use chock_common::Context as _;
 use chock_keeper::grants::MountRequest;
 use chock_policy::Settings;
 use chock_policy::plan::{LimitReport, Node};
-use chock_wire::{Extension, link, packet};
+use chock_wire::{Extension, Outline, link, packet};
 
 use super::interface::{Abilities, Driver, Machine, StartRequest, Started, limit};
 use super::launcher::Launcher;
@@ -15,13 +15,16 @@ use super::mounts;
 use super::spawner::{self, Role};
 use crate::error::{Error, Result};
 use crate::home::create_private;
+use crate::policy::Policy;
 
-/// Its one descriptor is the link, the socket on which the keeper asks the supervisor for streams.
+/// Its descriptors are the link, on which the keeper asks the supervisor for streams, and a socket that has the outline.
 pub const KEEPER: Role = Role { name: "keeper", run: launch };
 
-fn launch(mut descriptors: Vec<OwnedFd>) {
-    if let Some(link) = descriptors.pop() {
-        chock_keeper::launcher::run_native(link);
+fn launch(descriptors: Vec<OwnedFd>) {
+    if let [link, outline] = descriptors.as_slice()
+        && let Ok((outline, _)) = packet::receive_value(outline)
+    {
+        chock_keeper::launcher::run_native(link, outline);
     }
 }
 
@@ -36,8 +39,15 @@ impl Driver for Native {
         vec![limit("disk", settings.disk().value.bytes(), "watched, approximate")]
     }
 
+    fn begin(&self, policy: &Policy, link: &OwnedFd) -> Result<Option<Launcher>> {
+        let outline = Outline { trace: policy.settings.trace(), limits: policy.settings.limits(), has_disk_cap: true };
+        let (ours, theirs) = packet::pair().doing("create a socket pair")?;
+        packet::send_value(&ours, &outline, &[]).doing("pass the limits on")?;
+        spawner::spawn(KEEPER, &[link.as_fd(), theirs.as_fd()]).map(Some)
+    }
+
     fn start(&self, request: StartRequest<'_>) -> Result<Started> {
-        let launcher = spawner::spawn(KEEPER, &[request.link.as_fd()])?;
+        let launcher = request.begun.ok_or_else(|| Error::state("the sandbox's keeper was not started"))?;
         create_private(request.plan.kept.as_ref().unwrap_or(&request.stored.layer()))?;
         Ok(Started { machine: Box::new(HostKeeper { launcher, mounts: OnceLock::new() }), plan: request.plan })
     }

@@ -12,7 +12,9 @@ use std::path::{Path, PathBuf};
 
 use chock_common::Context as _;
 use chock_policy::credentials::OF_SYSTEM;
+use chock_policy::plan::Content;
 use md5::{Digest, Md5};
+use serde::Serialize;
 
 use crate::error::Result;
 use crate::files::remove_tree;
@@ -22,6 +24,68 @@ pub const ETC: &str = "/etc";
 const PACKAGES: &str = "/var/lib/dpkg/status";
 /// A login shell would replace the call's PATH with these, and the user's own profile is not there to mend that.
 const LOGIN_SCRIPTS: &[&str] = &["/etc/profile", "/etc/profile.d", "/etc/zsh/zprofile", "/etc/csh.login"];
+
+/// In the name of a [completed](Mirror::completed) mirror.
+const COMPLETED: &str = "+";
+const MAX_MIRRORS: usize = 16;
+
+/// What a node comes to in a completed mirror.
+#[derive(Serialize)]
+enum Entry<'a> {
+    File(&'a [u8]),
+    Link(&'a Path),
+    Directory,
+}
+
+impl<'a> Entry<'a> {
+    fn of(content: &'a Content) -> Option<Self> {
+        match content {
+            Content::File(bytes) => Some(Self::File(bytes)),
+            Content::Link(text) => Some(Self::Link(text)),
+            Content::ReadOnly(source) if source.path.is_dir() => Some(Self::Directory),
+            Content::ReadOnly(_) => Some(Self::File(b"")),
+            _ => None,
+        }
+    }
+
+    fn put(&self, mirror: &Path, path: &Path) -> io::Result<()> {
+        let mut place = mirror.to_owned();
+        for name in path {
+            place.push(name);
+            let is_directory = place != mirror.join(path) || matches!(self, Self::Directory);
+            if is_directory && place.symlink_metadata().is_ok_and(|found| found.is_dir()) {
+                continue;
+            }
+            // A file here is shared with the plain mirror, and a link leads to the host's files. Neither may be written to.
+            remove_tree(&place)?;
+            match self {
+                _ if is_directory => make_directory(&place)?,
+                Self::File(bytes) => {
+                    fs::write(&place, bytes)?;
+                    fs::set_permissions(&place, fs::Permissions::from_mode(0o644))?;
+                }
+                Self::Link(text) => std::os::unix::fs::symlink(text, &place)?,
+                Self::Directory => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn make_directory(path: &Path) -> io::Result<()> {
+    fs::create_dir(path)?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o755))
+}
+
+fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
+    make_directory(to)?;
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let copy = to.join(entry.file_name());
+        if entry.file_type()?.is_dir() { link_tree(&entry.path(), &copy)? } else { fs::hard_link(entry.path(), copy)? }
+    }
+    Ok(())
+}
 
 /// A copy of those files. It is not removed while this lives.
 #[derive(Debug)]
@@ -96,26 +160,58 @@ impl Mirror {
             return Ok(Some(mirror));
         }
         create_private(&all)?;
-        Ok(Self::make(&all, &path).doing(format_args!("copy the packages' settings to {}", all.display()))?)
+        Ok(Self::make(&path, |_, _| true, fill)
+            .doing(format_args!("copy the packages' settings to {}", all.display()))?)
+    }
+
+    /// A mirror that has the plan's own files in it already, and a place for each of its mounts, so that /etc needs no
+    /// overlay. `nodes` are those beneath /etc. `None` if one is of a kind that cannot be made ready.
+    pub fn completed(&self, nodes: &[(&Path, &Content)]) -> io::Result<Option<Self>> {
+        let Some(entries) =
+            nodes.iter().map(|(path, content)| Some((*path, Entry::of(content)?))).collect::<Option<Vec<_>>>()
+        else {
+            return Ok(None);
+        };
+        let key = blake3::hash(&postcard::to_stdvec(&entries).map_err(io::Error::other)?).to_hex();
+        let path = PathBuf::from(format!("{}{COMPLETED}{key:.32}", self.path.display()));
+        if let Some(known) = Self::lock(&path) {
+            return Ok(Some(known));
+        }
+        let is_spare =
+            |all: &[PathBuf], old: &Path| all.len() > MAX_MIRRORS && old.to_string_lossy().contains(COMPLETED);
+        Self::make(&path, is_spare, |draft| {
+            link_tree(&self.path, draft)?;
+            entries.iter().try_for_each(|(path, entry)| entry.put(draft, path.strip_prefix(ETC).unwrap_or(path)))
+        })
     }
 
     fn lock(path: &Path) -> Option<Self> {
         let lock = File::open(path).ok()?;
         lock.lock_shared().ok()?;
-        Some(Self { path: path.into(), _lock: lock })
+        // It may have been removed while this waited for the lock.
+        (lock.metadata().ok()?.nlink() > 0).then(|| Self { path: path.into(), _lock: lock })
     }
 
-    fn make(all: &Path, path: &Path) -> io::Result<Option<Self>> {
-        let turn = File::open(all)?;
+    /// First it removes those of the others that are not in use and that `is_spare` picks, given the list of all.
+    fn make(
+        path: &Path,
+        is_spare: fn(&[PathBuf], &Path) -> bool,
+        fill: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> io::Result<Option<Self>> {
+        let draft = path.with_file_name("draft");
+        let directory = path.parent().unwrap_or(path);
+        let turn = File::open(directory)?;
         turn.lock()?;
         if !path.exists() {
-            for old in fs::read_dir(all)?.flatten().map(|entry| entry.path()) {
-                if File::open(&old)?.try_lock().is_ok() {
-                    remove_tree(&old)?;
+            let all: Vec<_> = fs::read_dir(directory)?.flatten().map(|entry| entry.path()).collect();
+            for old in all.iter().filter(|old| **old == draft || is_spare(&all, old)) {
+                let unused = File::open(old)?;
+                if unused.try_lock().is_ok() {
+                    remove_tree(old)?;
                 }
             }
-            fill(&all.join("draft")).inspect_err(|_| _ = remove_tree(&all.join("draft")))?;
-            fs::rename(all.join("draft"), path)?;
+            fill(&draft).inspect_err(|_| _ = remove_tree(&draft))?;
+            fs::rename(draft, path)?;
         }
         Ok(Self::lock(path))
     }

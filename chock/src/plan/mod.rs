@@ -14,8 +14,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use chock_confine::identity::Identity;
-use chock_policy::plan::{Cap, Class, Content, Limits, Node, Plan, Scratch};
-use chock_policy::{Limit, Origin, Processes};
+use chock_policy::plan::{Class, Content, Node, Plan, Scratch};
+use chock_policy::{Origin, Processes};
 
 pub use self::addition::Addition;
 pub use self::environment::chosen as chosen_variables;
@@ -37,10 +37,8 @@ pub struct Resolved {
     home: PathBuf,
     /// Only a sandbox that starts has them.
     packaged_settings: Option<etc::Mirror>,
-}
-
-fn cap<T>(limit: Limit<'_, T>, value: impl Fn(T) -> u64) -> Cap {
-    Cap { required: limit.asked_at.is_some(), value: value(limit.value) }
+    /// Whether that mirror has the plan's own files too.
+    is_etc_complete: bool,
 }
 
 impl Resolved {
@@ -71,6 +69,7 @@ impl Resolved {
             layer: layer.into(),
             home: user.home,
             packaged_settings: None,
+            is_etc_complete: false,
         })
     }
 
@@ -85,6 +84,24 @@ impl Resolved {
             Ok(mirror) => self.packaged_settings = mirror,
             Err(error) => self.workspace.warnings.push(format!("some programs will miss their files in /etc: {error}")),
         }
+        // Later grants need an /etc that can grow, and a secret gives each start certificates of its own.
+        if policy.stays || !policy.settings.network().secrets.is_empty() || self.root.has(etc::ETC.as_ref()) {
+            return;
+        }
+        let nodes: Vec<_> = self
+            .root
+            .iter()
+            .map(|(target, content, _)| (target, content))
+            .filter(|(target, _)| self.is_in_etc(target))
+            .collect();
+        if let Some(Ok(Some(completed))) = self.packaged_settings.as_ref().map(|mirror| mirror.completed(&nodes)) {
+            (self.packaged_settings, self.is_etc_complete) = (Some(completed), true);
+        }
+    }
+
+    /// Whether `target` is beneath /etc, and in no other node.
+    fn is_in_etc(&self, target: &Path) -> bool {
+        target.starts_with(etc::ETC) && target.parent().is_some_and(|parent| self.root.holder(parent).is_none())
     }
 
     /// To the rest of the plan, the home directory is private and /etc holds only what is named, whatever lies behind them.
@@ -99,7 +116,15 @@ impl Resolved {
             && !root.has(etc::ETC.as_ref())
         {
             // Under root this class has the files belong to the calls' user, without which ssh would refuse its settings.
-            root.put(etc::ETC, Content::Base(source(&mirror.path, Class::Toolchain)), &origin);
+            let mirror = source(&mirror.path, Class::Toolchain);
+            root.put(
+                etc::ETC,
+                if self.is_etc_complete { Content::ReadOnly(mirror) } else { Content::Base(mirror) },
+                &origin,
+            );
+        }
+        if self.is_etc_complete {
+            root.retain(|target, content| content.source().is_some() || !self.is_in_etc(target));
         }
         root.nodes()
     }
@@ -112,13 +137,7 @@ impl Resolved {
             nodes: self.nodes_of(&self.root, policy),
             withheld: self.workspace.withheld(policy),
             scratch: Scratch::HostMemory { bytes: settings.scratch().bytes() },
-            limits: Limits {
-                memory_bytes: cap(settings.memory(), |size| size.bytes()),
-                pids: cap(settings.pids(), u64::from),
-                cpu_thousandths: settings.cpus().map(|limit| cap(limit, |cpus| cpus.thousandths().into())),
-                open_files: cap(settings.files(), u64::from),
-                file_bytes: cap(settings.disk(), |size| size.bytes()),
-            },
+            limits: settings.limits(),
             debug: settings.debug(),
             shares_processes: settings.processes() == Processes::Shared,
             kept: policy.stays.then(|| state::kept_in(&self.layer)),

@@ -12,7 +12,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use chock_common::Context as _;
-use chock_policy::{Context, Layer, MAX_FILE_BYTES, Origin, Setting, Sources};
+use chock_policy::{Context, HostSize, Layer, MAX_FILE_BYTES, Origin, Setting, Sources};
 use rustix::fs::OFlags;
 
 use crate::error::Result;
@@ -66,7 +66,7 @@ impl Policy {
     pub(crate) fn from_stored(path: &Path, home: Home) -> Result<Self> {
         let bytes = read_file(path, true).doing(format_args!("read {}", path.display()))?;
         let trusted = vec![Layer::from_file(path, &bytes, None)?];
-        let settings = chock_policy::Settings::merge(Sources { trusted, ..Sources::default() })?;
+        let settings = chock_policy::Settings::merge(Sources { trusted, host: host_size(), ..Sources::default() })?;
         let whole = Origin::named(path.display().to_string());
         let (project, origin) =
             settings.project().ok_or_else(|| whole.error("it names no project", "remove the sandbox"))?;
@@ -93,6 +93,14 @@ impl Policy {
             first.origin,
             keys.join(", ")
         )]
+    }
+}
+
+fn host_size() -> HostSize {
+    let system = rustix::system::sysinfo();
+    HostSize {
+        memory_bytes: system.totalram.saturating_mul(system.mem_unit.into()),
+        processors: rustix::thread::sched_getaffinity(None).map_or(1, |allowed| allowed.count()),
     }
 }
 
@@ -170,7 +178,7 @@ impl PolicyBuilder {
         let here = std::env::current_dir().doing("find the current directory")?;
         let parse = |path: &Path, bytes: &[u8]| Layer::from_file(path, bytes, home.user.as_deref());
 
-        let mut sources = Sources::default();
+        let mut sources = Sources { host: host_size(), ..Sources::default() };
         let context = Context { home: home.user.clone(), directory: here.clone() };
         for (key, value) in &self.flags {
             let origin = Origin::flag(key);

@@ -107,7 +107,7 @@ impl Sandbox {
         let stored = self.stored().clone();
         let mut restoring = Restoring::prepare(&self.spec, &stored, tag)?;
         restoring.start_from(self.inside.abandon());
-        self.inside = Inside::start(&self.spec, &stored, self.inside.log().clone(), Some(&restoring))?;
+        self.inside = Inside::start(&self.spec, &stored, self.inside.log().clone(), Some(&restoring), None)?;
         Ok(restoring.checkpoint)
     }
 }

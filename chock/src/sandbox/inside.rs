@@ -12,7 +12,7 @@ use chock_policy::Timeout;
 use chock_policy::plan::{Enforced, LimitReport, Plan};
 use chock_vmm::Saved;
 use chock_wire::agent::Freshness;
-use chock_wire::{DiskCap, Setup, ToKeeper, packet};
+use chock_wire::{DiskCap, Setup, ToKeeper};
 
 use super::call::CallStarter;
 use super::calls::{Calls, Cause};
@@ -25,7 +25,7 @@ use super::restoring::Restoring;
 use super::saved::{SaveRequest, SupervisorState};
 use super::spec::Spec;
 use crate::audit::SharedLog;
-use crate::driver::{self, KnownDisk, Machine, StartRequest, Started};
+use crate::driver::{self, Begun, KnownDisk, Machine, StartRequest, Started};
 use crate::error::{Error, Result};
 use crate::policy::Policy;
 use crate::state::{NamedHome, Stored};
@@ -47,6 +47,7 @@ fn start_machine(
     stored: &Stored,
     log: &SharedLog,
     restoring: Option<&Restoring>,
+    begun: Option<Begun>,
 ) -> Result<(Session, Started, std::os::fd::OwnedFd)> {
     let Spec { policy, resolved, .. } = spec;
     if let Some(restoring) = restoring {
@@ -54,9 +55,10 @@ fn start_machine(
         restoring.put_in_place(spec, stored)?;
     }
     let workspace = Session::begin(&resolved.workspace, stored, policy.settings.disk().value.bytes())?;
-    let (link, inner_link) = packet::pair().doing("create a socket pair")?;
+    let Begun { link: (link, inner_link), launcher } = begun.map_or_else(|| driver::begin(policy), Ok)?;
     let saved = restoring.and_then(Restoring::memory).map(|(saved, _)| saved);
-    let request = StartRequest { policy, plan: resolved.plan(policy), stored, link: inner_link, saved };
+    let request =
+        StartRequest { policy, plan: resolved.plan(policy), stored, link: inner_link, begun: launcher, saved };
     let started = driver::of(policy.settings.driver()).start(request)?;
     if let Some(questions) = started.machine.name_filter() {
         workspace.live.answer(questions)?;
@@ -101,11 +103,17 @@ fn start_event(policy: &Policy, stored: &Stored, mut enforced: Enforced, machine
 
 impl Inside {
     /// Returns once calls can start.
-    pub fn start(spec: &Spec, stored: &Stored, log: SharedLog, restoring: Option<&Restoring>) -> Result<Self> {
+    pub fn start(
+        spec: &Spec,
+        stored: &Stored,
+        log: SharedLog,
+        restoring: Option<&Restoring>,
+        begun: Option<Begun>,
+    ) -> Result<Self> {
         let (policy, settings) = (&spec.policy, &spec.policy.settings);
         let network = spec.network.as_ref().ok_or_else(|| Error::state("the sandbox has stopped"))?;
-        let (workspace, Started { machine, plan }, link) =
-            start_machine(spec, stored, &log, restoring).inspect_err(|error| _ = log.record_error(None, error))?;
+        let (workspace, Started { machine, plan }, link) = start_machine(spec, stored, &log, restoring, begun)
+            .inspect_err(|error| _ = log.record_error(None, error))?;
         let keeper = Arc::new(Keeper::new(machine)?);
         // Every call has a record before it, so numbers from here on cannot repeat one of an earlier life.
         let last_id = log.lock().seq().try_into().doing("number the calls")?;

@@ -165,7 +165,8 @@ impl Network {
         let own_home = if policy.stays { policy.settings.name() } else { None };
         let lasting_home = policy.settings.home().or(own_home).map(ToString::to_string);
         let link = Arc::new(SandboxLink { lasting_home, ..SandboxLink::default() });
-        let broker = Broker::new(rules, System, link.clone()).map_err(|error| Error::new(ErrorKind::Policy, error))?;
+        let system = System { loads_modules: !chock_confine::sys::is_static() };
+        let broker = Broker::new(rules, system, link.clone()).map_err(|error| Error::new(ErrorKind::Policy, error))?;
         let asking = Arc::new(Asking::default());
         if asks {
             let (asking, link) = (Arc::clone(&asking), Arc::clone(&link));

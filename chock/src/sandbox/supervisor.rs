@@ -18,6 +18,7 @@ use super::restoring::Restoring;
 use super::spec::Spec;
 use crate::changes::Changes;
 use crate::checkpoint::CheckpointStore;
+use crate::driver;
 use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::plan::Resolved;
@@ -56,11 +57,13 @@ impl Sandbox {
     pub(crate) fn create(policy: &Policy, persistent: bool) -> Result<Self> {
         let policy = &Policy { stays: persistent, ..policy.clone() };
         let name: Name = policy.settings.name().cloned().map_or_else(state::fresh_name, Ok)?;
+        // If this fails, it is tried again once there is a log to say so.
+        let begun = driver::begin(policy).ok();
         let resolved = Resolved::new(policy, &state::layer_in(&state::sandboxes(&policy.home).join(name.as_str())))?;
         let spec = Spec::new(policy, resolved)?;
         tracing::debug!("the plan is made");
         let (stored, lock) = Stored::create(policy, name, persistent)?;
-        match spec.open_log(&stored).and_then(|log| Inside::start(&spec, &stored, log, None)) {
+        match spec.open_log(&stored).and_then(|log| Inside::start(&spec, &stored, log, None, begun)) {
             Ok(inside) => Ok(Self::assemble(inside, spec, stored, lock)),
             Err(error) => {
                 // No call ran, so there is nothing to keep but the log, which is sealed as the spec goes.
@@ -82,7 +85,7 @@ impl Sandbox {
         let tag = tag.map(String::from).or_else(|| CheckpointStore::of(stored).unfinished_restore());
         let restoring = tag.map(|tag| Restoring::prepare(&spec, stored, &tag)).transpose()?;
         spec.resolved.workspace.warnings.extend(restoring.iter().flat_map(|it| it.checkpoint.notes.clone()));
-        let inside = Inside::start(&spec, stored, spec.open_log(stored)?, restoring.as_ref())?;
+        let inside = Inside::start(&spec, stored, spec.open_log(stored)?, restoring.as_ref(), None)?;
         let sandbox = Self::assemble(inside, spec, stored.clone(), lock);
         stored.renew(policy, &sandbox.lock)?;
         Ok(sandbox)

@@ -116,6 +116,7 @@ impl Work {
             *lock(&self.state.unsaved_listing) = Some(listing);
         }
         drop(is_listing);
+        super::litter::clear(&self.stored);
         let is_still_running = |pause| stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout);
         if !is_still_running(SHORT_RUN) {
             return;

@@ -19,6 +19,7 @@ mod hiding;
 mod hints;
 mod in_place;
 mod inbox;
+mod litter;
 mod live;
 mod maintenance;
 mod mounts;

@@ -177,6 +177,9 @@ impl Session {
         self.stop_maintenance();
         let (stored, name) = (&self.stored, &self.stored.record.name);
         if !stays && self.record.is_untouched(stored) {
+            if !stored.record.persistent && self.record.form.mounter().is_some() {
+                super::litter::take_layer(stored);
+            }
             return None;
         }
         let error = match self.put_away(stays) {

@@ -4,14 +4,14 @@ use anyhow::{Result, ensure};
 use chock_testkit::Case;
 use chock_testkit::Need::Program;
 
-use crate::common::{EVERY_RIG, NATIVE, Ran, Rig, Scene, on, slow};
+use crate::common::{EVERY_RIG, Ran, Rig, Scene, on, slow};
 use crate::programs::{ALLOW, ECH_SERVER, HTTP1_SERVER, Origin, PYTHON, SECRET, VALUE};
 use crate::server::{Server, strs};
 
 pub fn cases() -> Vec<Vec<Case>> {
     let (shell, python) = (&[Program("chromium-headless-shell")], &["openssl", "python3"].map(Program));
     vec![
-        on(NATIVE, "browsers::chromium_loads_a_page_and_saves_a_screenshot", &[Program("chromium")], chromium),
+        slow(on(EVERY_RIG, "browsers::chromium_loads_a_page_and_saves_a_screenshot", &[Program("chromium")], chromium)),
         on(&[Rig::User], "browsers::the_headless_shell_s_decoy_passes", shell, headless_shell),
         slow(on(EVERY_RIG, "browsers::an_ech_offer_passes_only_to_a_server_without_keys", python, offers)),
     ]
@@ -31,7 +31,7 @@ fn takes_a_screenshot(scene: &Scene, browser: &str, grant: &str) -> Result<[usiz
     let script = format!(
         "{browser} {PLAYWRIGHT_FLAGS} --screenshot=/tmp/page.png https://ok.test:$PORT/page >&2 && head -c4 /tmp/page.png"
     );
-    let flags = server.flags(&[grant, "--timeout=120s"]);
+    let flags = server.flags(&[grant, "--timeout=1400s"]);
     let ran = Ran::of(scene.command(&strs(&flags), &script).env("KEY", VALUE))?;
     // An error page would give a screenshot too, but only the real one asks for the picture.
     let has_loaded = server.seen().iter().any(|request| request.contains("/picture"));

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use chock_policy::Trace;
-use chock_policy::plan::{Amendment, Enforced, Node, Plan};
+use chock_policy::plan::{Amendment, Enforced, Limits, Node, Plan};
 use serde::{Deserialize, Serialize};
 
 use crate::Message;
@@ -139,6 +139,21 @@ pub struct Setup {
     pub freshness: Freshness,
     /// `None` where the changes are on a disk of the right size.
     pub disk_cap: Option<DiskCap>,
+}
+
+/// The part of a [`Setup`] that follows from the policy alone. A native sandbox is begun with it while its plan is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outline {
+    pub trace: Trace,
+    pub limits: Limits,
+    /// Whether the setup will have a [`DiskCap`].
+    pub has_disk_cap: bool,
+}
+
+impl Setup {
+    pub fn outline(&self) -> Outline {
+        Outline { trace: self.trace, limits: self.plan.limits, has_disk_cap: self.disk_cap.is_some() }
+    }
 }
 
 /// The most that a directory of the host's may take up.

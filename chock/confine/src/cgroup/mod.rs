@@ -92,6 +92,26 @@ pub struct Cgroup {
     applied: Vec<Applied>,
 }
 
+/// The directory of a v2 group, in which a child can start. To move into one later, a process waits until every processor
+/// has been through the scheduler, which takes milliseconds.
+///
+/// It leads to the host's other groups too, so it is used up before any call runs.
+#[derive(Debug)]
+pub struct Birthplace(pub(crate) File);
+
+/// Where a child has started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Birth {
+    InTheGroup,
+    Outside,
+}
+
+impl AsFd for Birthplace {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 fn write_setting(path: &Path, value: &str) -> io::Result<()> {
     File::options().write(true).open(path)?.write_all(value.as_bytes())
 }
@@ -189,6 +209,13 @@ impl Cgroup {
             controller.counter(version).map(|(file, line)| File::open(directory.join(file)).map(|file| (file, line)));
         self.applied.push(Applied { controller, version, counter: counter.transpose()? });
         Ok(())
+    }
+
+    /// The kernel judges a start in a group by the parent's own rights, so this is of no use to one that gives up root.
+    pub fn birthplace(&self) -> Option<Birthplace> {
+        let [group] = &self.groups[..] else { return None };
+        let is_v2 = self.applied.iter().all(|applied| applied.version == Version::V2);
+        if is_v2 { File::open(&group.directory).ok().map(Birthplace) } else { None }
     }
 
     /// Moves this process, which must have one thread, into the groups.

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, UnmountFlags};
+use rustix::process::geteuid;
 
 use crate::mounting::{NO_PRIVILEGE, attach, new_filesystem};
 use crate::sys;
@@ -20,6 +21,8 @@ const MAX_LOOKUP_TRIES: u32 = 1000;
 
 pub(super) struct Tree {
     root: OwnedFd,
+    /// The id that this process makes files with.
+    user: u32,
     /// The mounts on which a mount point may be made, by their ids.
     own: Vec<u64>,
     /// For those of them that are read-only by now: the target, and a writable copy.
@@ -50,7 +53,7 @@ impl Tree {
     pub fn new() -> io::Result<Self> {
         let root = new_filesystem("tmpfs", &[("mode", "0755")], NO_PRIVILEGE)?;
         attach(&root, rustix::fs::open(STAGE, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)?;
-        Ok(Self { own: vec![mount_id(&root)?], root, writable: HashMap::new() })
+        Ok(Self { own: vec![mount_id(&root)?], root, user: geteuid().as_raw(), writable: HashMap::new() })
     }
 
     /// The root that this process has entered, with the writable copies that were kept.
@@ -60,7 +63,7 @@ impl Tree {
         for (target, copy) in copies {
             writable.insert(mount_id(find_in(&root, &target)?)?, (target, copy));
         }
-        Ok(Self { own: writable.keys().copied().collect(), root, writable })
+        Ok(Self { own: writable.keys().copied().collect(), root, user: geteuid().as_raw(), writable })
     }
 
     pub fn is_own(&self, object: impl AsFd) -> io::Result<bool> {
@@ -96,7 +99,7 @@ impl Tree {
         let (status, parent) = (rustix::fs::fstat(&directory)?, directory);
         let made = make(&parent, name.as_ref())?;
         // Under root, what is made in a call's own directory must be the call's, or it could not write beside a grant.
-        if status.st_uid != rustix::process::geteuid().as_raw() {
+        if status.st_uid != self.user {
             let (uid, gid) = (rustix::fs::Uid::from_raw(status.st_uid), rustix::fs::Gid::from_raw(status.st_gid));
             rustix::fs::chownat(&parent, name, Some(uid), Some(gid), rustix::fs::AtFlags::SYMLINK_NOFOLLOW)?;
         }
@@ -108,6 +111,10 @@ impl Tree {
             Err(Errno::NOENT) => {}
             found => return Ok(found?),
         }
+        self.new_directory(target)
+    }
+
+    fn new_directory(&self, target: &Path) -> io::Result<OwnedFd> {
         match self.create(target, |parent, name| rustix::fs::mkdirat(parent, name, 0o755.into())) {
             // Another sandbox with the same home directory has just made it.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
@@ -131,7 +138,7 @@ impl Tree {
 
     pub fn mount(&self, mount: &OwnedFd, target: &Path) -> io::Result<()> {
         let point = match self.find(target) {
-            Err(Errno::NOENT) if is_directory(mount)? => self.directory(target)?,
+            Err(Errno::NOENT) if is_directory(mount)? => self.new_directory(target)?,
             Err(Errno::NOENT) => {
                 self.new_file(target)?;
                 self.find(target)?

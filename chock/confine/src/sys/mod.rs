@@ -3,6 +3,7 @@
 #![expect(unsafe_code, reason = "raw system calls")]
 
 mod kernel;
+mod names;
 mod process;
 pub mod ptrace;
 mod seccomp;
@@ -11,6 +12,7 @@ use std::io;
 
 pub(crate) use kernel::{allow_devices, landlock_abi, raise_loopback, set_mount_attributes};
 pub use kernel::{ask_file_server, reseed_kernel};
+pub use names::{is_static, use_built_in_name_services};
 pub(crate) use process::clone;
 pub use process::{
     block_signals, close_all_except, close_on_exec_from, exit, restore_default_actions, unblock_signals,

@@ -9,6 +9,8 @@ use rustix::process::Pid;
 
 use super::checked;
 
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
 /// Unsharing the thread group does nothing, except fail where there is a second thread.
 fn require_one_thread() -> io::Result<()> {
     let alone = match nix::sched::unshare(CloneFlags::CLONE_THREAD) {
@@ -20,8 +22,8 @@ fn require_one_thread() -> io::Result<()> {
     if alone { Ok(()) } else { Err(io::Error::other("this process has more than one thread")) }
 }
 
-/// Forks into new namespaces. The parent gets the child's id and a descriptor for it, and the child gets `None`.
-pub fn clone(namespaces: CloneFlags) -> io::Result<Option<(Pid, OwnedFd)>> {
+/// Forks into new namespaces, and into a cgroup. The parent gets the child's id and a descriptor for it, and the child gets `None`.
+pub fn clone(namespaces: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Option<(Pid, OwnedFd)>> {
     let allowed = CloneFlags::CLONE_NEWUSER
         | CloneFlags::CLONE_NEWNS
         | CloneFlags::CLONE_NEWPID
@@ -33,11 +35,20 @@ pub fn clone(namespaces: CloneFlags) -> io::Result<Option<(Pid, OwnedFd)>> {
         return Err(io::ErrorKind::InvalidInput.into());
     }
     require_one_thread()?;
-    let flags = libc::c_long::from(namespaces.bits() | libc::CLONE_PIDFD | libc::SIGCHLD);
-    let mut pidfd: libc::c_int = -1;
-    // SAFETY: nothing is shared with the child, which goes on with a copy of this stack as after fork(2). There is
-    // no other thread, so no lock is held in the copy.
-    let pid = checked(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, &raw mut pidfd, 0usize, 0usize) })?;
+    let flags = u64::from((namespaces.bits() | libc::CLONE_PIDFD).cast_unsigned());
+    let (mut pidfd, on_exit): (libc::c_int, _) = (-1, u64::from(libc::SIGCHLD.cast_unsigned()));
+    let pid = checked(match cgroup {
+        // SAFETY: nothing is shared with the child, which goes on with a copy of this stack as after fork(2). There is
+        // no other thread, so no lock is held in the copy.
+        None => unsafe { libc::syscall(libc::SYS_clone, flags | on_exit, 0usize, &raw mut pidfd, 0usize, 0usize) },
+        Some(cgroup) => {
+            let (place, cgroup) = ((&raw mut pidfd).expose_provenance() as u64, cgroup.as_raw_fd().unsigned_abs());
+            // The kernel's `clone_args`: flags, pidfd, two thread ids, signal, stack and its size, TLS, chosen ids, cgroup.
+            let arguments = [flags | CLONE_INTO_CGROUP, place, 0, 0, on_exit, 0, 0, 0, 0, 0, cgroup.into()];
+            // SAFETY: as above. The kernel reads the arguments, and writes only `pidfd`.
+            unsafe { libc::syscall(libc::SYS_clone3, arguments.as_ptr(), size_of_val(&arguments)) }
+        }
+    })?;
     let pid = Pid::from_raw(pid.try_into().map_err(io::Error::other)?);
     // SAFETY: in the parent, the kernel has just made this descriptor and nothing else owns it.
     Ok(pid.map(|pid| (pid, unsafe { OwnedFd::from_raw_fd(pidfd) })))

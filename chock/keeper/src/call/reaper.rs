@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use chock_confine::cgroup::Birth;
 use chock_confine::proc_files::PROC;
 use chock_confine::process::{self, Namespaces};
 use chock_confine::{During, Layer, Result, sys};
@@ -18,8 +19,8 @@ const LOOK: Duration = Duration::from_millis(2);
 const AT_REST: Duration = Duration::from_millis(50);
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
 
-pub fn run(handshake: &OwnedFd, context: &CallContext<'_>) -> i32 {
-    let report = match start_command(handshake, context).and_then(reap_until) {
+pub fn run(handshake: &OwnedFd, context: &CallContext<'_>, birth: Birth) -> i32 {
+    let report = match start_command(handshake, context, birth).and_then(reap_until) {
         Ok(how) => Report::Ended { how, killed_processes: end_the_rest() },
         Err(error) => Report::from(error),
     };
@@ -37,8 +38,8 @@ pub fn run(handshake: &OwnedFd, context: &CallContext<'_>) -> i32 {
 }
 
 #[expect(unsafe_code, reason = "a forked child closes the descriptors that it inherited")]
-fn start_command(handshake: &OwnedFd, context: &CallContext<'_>) -> Result<Pid> {
-    context.profile.enter_namespaces(context.cgroup)?;
+fn start_command(handshake: &OwnedFd, context: &CallContext<'_>, birth: Birth) -> Result<Pid> {
+    context.profile.enter_namespaces(context.cgroup, birth)?;
     // SAFETY: this is a fresh fork, which has used the cgroup's descriptors for the last time and drops none of the keeper's.
     unsafe { sys::close_all_except(&[handshake.as_fd()]) }.during(Layer::Process, "close inherited descriptors")?;
     Ok(process::fork(Namespaces::empty(), || command::run(handshake, &context.profile))?.pid)

@@ -277,7 +277,7 @@ impl Call {
         let Some(listener) = &self.listener else { return Ok(()) };
         let Some(held) = listener.receive().during(Layer::Seccomp, "hear from a call's filter")? else { return Ok(()) };
         let (number, arguments) = (held.number, held.arguments);
-        let action = context.profile.table.decide(number, &arguments);
+        let action = context.profile.filter.table.decide(number, &arguments);
         let (Some(thread), false) = (held.thread, action == Action::Kill) else {
             trace.catch_up(control)?;
             let forbidden = forbidden::kill(listener, &held);

@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
+use chock_confine::cgroup::Birth;
 use chock_confine::process::{self, Child, Namespaces};
 use chock_confine::{During, Error, Layer, Result, privileges, root, sys};
 use chock_policy::plan::Node;
@@ -45,7 +46,7 @@ impl SharedInit {
     /// Returns once the namespaces are made.
     pub fn start(context: &mut CallContext<'_>) -> Result<Self> {
         let (requests, inner) = packet::pair().during(LAYER, "create a socket pair")?;
-        let process = chock_confine::call::fork(|| run(&inner, context))?;
+        let process = chock_confine::call::fork(context.birthplace.take(), |birth| run(&inner, context, birth))?;
         drop(inner);
         let (answer, _) = packet::receive_value::<std::result::Result<u64, String>>(&requests)
             .during(LAYER, "start the calls' PID 1")?;
@@ -76,8 +77,8 @@ impl SharedInit {
     }
 }
 
-fn run(requests: &OwnedFd, context: &mut CallContext<'_>) -> i32 {
-    let entered = enter(requests, context).map_err(|error| error.to_string());
+fn run(requests: &OwnedFd, context: &mut CallContext<'_>, birth: Birth) -> i32 {
+    let entered = enter(requests, context, birth).map_err(|error| error.to_string());
     if packet::send_value(requests, &entered, &[]).is_err() || entered.is_err() {
         return 1;
     }
@@ -87,8 +88,8 @@ fn run(requests: &OwnedFd, context: &mut CallContext<'_>) -> i32 {
 
 /// Returns the inode of the pid namespace.
 #[expect(unsafe_code, reason = "a forked child closes the descriptors that it inherited")]
-fn enter(requests: &OwnedFd, context: &CallContext<'_>) -> Result<u64> {
-    context.profile.enter_shared_namespaces(context.cgroup)?;
+fn enter(requests: &OwnedFd, context: &CallContext<'_>, birth: Birth) -> Result<u64> {
+    context.profile.enter_shared_namespaces(context.cgroup, birth)?;
     // SAFETY: this is a fresh fork, which has used the cgroup's descriptors for the last time and drops none of the keeper's.
     unsafe { sys::close_all_except(&[requests.as_fd()]) }.during(LAYER, "close inherited descriptors")?;
     Ok(rustix::fs::stat("/proc/self/ns/pid").during(LAYER, "find the calls' pid namespace")?.st_ino)

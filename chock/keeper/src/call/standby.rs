@@ -46,7 +46,9 @@ impl Standby {
                 init.fork_command(number, &inner)?;
                 Parent::Shared(init, number)
             }
-            None => Parent::Own(chock_confine::call::fork(|| reaper::run(&inner, context))?),
+            None => Parent::Own(chock_confine::call::fork(context.birthplace.take(), |birth| {
+                reaper::run(&inner, context, birth)
+            })?),
         };
         Ok(Self { parent, handshake })
     }

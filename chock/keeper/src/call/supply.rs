@@ -25,9 +25,9 @@ impl Supply {
         Self { shares_processes, shared_init: None, commands_forked: 0, next: None }
     }
 
-    /// A standby counts against the limits, so this is for a time when no call runs.
-    pub fn prepare(&mut self, context: &mut CallContext<'_>, trace: &mut Trace<'_>) {
-        if self.next.is_none() {
+    /// A standby counts against the limits, so one with a PID 1 and namespaces of its own is made only while no call runs.
+    pub fn prepare(&mut self, is_idle: bool, context: &mut CallContext<'_>, trace: &mut Trace<'_>) {
+        if self.next.is_none() && (is_idle || self.shares_processes) {
             self.next = Some(self.open(context, trace));
         }
     }

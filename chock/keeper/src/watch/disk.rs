@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use chock_policy::plan::{Content, Node, Plan};
 use chock_wire::{CallId, DiskCap};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, Stat};
+use serde::{Deserialize, Serialize};
 
 use super::line::{Line, Verdict};
 use super::open_files::{self, bytes_in_use};
@@ -50,9 +51,15 @@ fn status_of(path: &Path) -> Option<Stat> {
     rustix::fs::fstat(rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok()?).ok()
 }
 
-impl DiskWatch {
+/// What the keeper tells the thread, before any call has run.
+#[derive(Serialize, Deserialize)]
+pub struct Watched {
+    cap: DiskCap,
+    trees: Vec<(PathBuf, PathBuf)>,
+}
+
+impl Watched {
     pub fn new(cap: &DiskCap, plan: &Plan) -> Self {
-        let nodes = &plan.nodes;
         let tree = |node: &Node| match &node.content {
             Content::Overlay { layer: Some(layer), .. } => Some((node.target.clone(), layer.join("upper"))),
             Content::Writable(copy) if copy.path.starts_with(&cap.layer) => {
@@ -62,11 +69,17 @@ impl DiskWatch {
             Content::Home(None) => Some((node.target.clone(), plan.kept.as_ref()?.join("home"))),
             _ => None,
         };
+        Self { cap: cap.clone(), trees: plan.nodes.iter().filter_map(tree).collect() }
+    }
+}
+
+impl DiskWatch {
+    pub fn new(Watched { cap, trees }: Watched) -> Self {
         Self {
             layer: cap.layer.clone(),
             scanned: [&cap.layer].into_iter().chain(&cap.home).cloned().collect(),
             cap: cap.bytes,
-            trees: nodes.iter().filter_map(tree).collect(),
+            trees,
             free_at_start: 0,
             scan: Scan::default(),
             free_at_scan: 0,

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use chock_confine::cgroup::{Cgroup, Controller};
 use chock_confine::{During, Layer, Result};
-use chock_wire::{CallId, Setup, packet};
+use chock_wire::{CallId, Outline, Setup, packet};
 use rustix::fs::{Mode, OFlags};
 
 pub(crate) use self::line::Verdict;
@@ -40,7 +40,7 @@ fn usual_pause(cost: Duration) -> Duration {
 }
 
 enum Cap {
-    Disk(Box<disk::DiskWatch>),
+    Disk,
     Memory(u64),
 }
 
@@ -53,14 +53,13 @@ pub(crate) struct Watchers {
     told: Activity,
 }
 
-pub(crate) fn prepare(setup: &Setup, cgroup: &Cgroup) -> Result<(Unstarted, Watchers)> {
-    let plan = &setup.plan;
+pub(crate) fn prepare(outline: Outline, cgroup: &Cgroup) -> Result<(Unstarted, Watchers)> {
     let mut caps = Vec::new();
-    if let Some(cap) = &setup.disk_cap {
-        caps.push(Cap::Disk(disk::DiskWatch::new(cap, plan).into()));
+    if outline.has_disk_cap {
+        caps.push(Cap::Disk);
     }
     if cgroup.version(Controller::Memory).is_none() {
-        caps.push(Cap::Memory(plan.limits.memory_bytes.value));
+        caps.push(Cap::Memory(outline.limits.memory_bytes.value));
     }
     let (mut unstarted, mut sockets) = (Vec::new(), Vec::new());
     for cap in caps {
@@ -75,12 +74,9 @@ impl Unstarted {
     /// For a launcher that has made its last fork. If a thread fails, the keeper finds its socket closed and gives up.
     pub(crate) fn start(self) {
         for (cap, socket) in self.0 {
-            _ = std::thread::Builder::new().name("chock-watch".into()).spawn(move || {
-                let line = Line::open(socket)?;
-                match cap {
-                    Cap::Disk(watch) => watch.run(&line),
-                    Cap::Memory(bytes) => memory::run(bytes, &line),
-                }
+            _ = std::thread::Builder::new().name("chock-watch".into()).spawn(move || match cap {
+                Cap::Disk => disk::DiskWatch::new(packet::receive_value(&socket)?.0).run(&Line::open(socket)?),
+                Cap::Memory(bytes) => memory::run(bytes, &Line::open(socket)?),
             });
         }
     }
@@ -93,7 +89,11 @@ impl Watchers {
     }
 
     /// Shows the threads the sandbox's /proc and its scratch area. For a keeper that has started no call yet.
-    pub(crate) fn begin(&self, scratch: Option<&Path>) -> Result<()> {
+    pub(crate) fn begin(&self, setup: &Setup, scratch: Option<&Path>) -> Result<()> {
+        // The disk's thread comes first.
+        if let (Some(cap), Some(socket)) = (&setup.disk_cap, self.sockets.first()) {
+            packet::send_value(socket, &disk::Watched::new(cap, &setup.plan), &[]).during(LAYER, "watch the disk")?;
+        }
         let mut shown = Vec::new();
         for path in [Path::new("/proc")].into_iter().chain(scratch) {
             let directory = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());

@@ -190,7 +190,7 @@ fn merged(flags: &[(&str, &str)], untrusted: &[(&str, &str)]) -> Result<crate::S
         }
         layer
     };
-    crate::Settings::merge(crate::Sources { flags: layer(flags), untrusted: layer(untrusted), trusted: vec![] })
+    crate::Settings::merge(crate::Sources { flags: layer(flags), untrusted: layer(untrusted), ..Default::default() })
 }
 
 const EVERY_KEY: &[(&str, &str)] = &[

@@ -48,7 +48,7 @@ impl Driver for Microvm {
     }
 
     fn start(&self, request: StartRequest<'_>) -> Result<Started> {
-        let StartRequest { policy, mut plan, stored, link, saved } = request;
+        let StartRequest { policy, mut plan, stored, link, saved, .. } = request;
         let kvm = open_device()?;
         let thousandths = plan.limits.cpu_thousandths.map_or(1000, |cap| cap.value);
         let shape = Shape {
