@@ -5,22 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use chock::{Policy, Sandbox};
-use chock_bench::{Bench, Comparison, Contestant, Place, Project, count, run_to_end};
+use chock_bench::{Bench, Comparison, Contestant, Place, Project, Staying};
 
 /// A path, so that no contestant searches a longer `PATH` than another.
 const TRUE: &str = "/bin/true";
 /// An agent's calls come apart. What one contestant leaves to do after its turn is then in nobody's time.
 const PAUSE: Duration = Duration::from_millis(5);
-const NAME: &str = "bench";
-
-/// Runs when it is dropped.
-struct Finally(Command);
-
-impl Drop for Finally {
-    fn drop(&mut self) {
-        _ = run_to_end(&mut self.0);
-    }
-}
 
 fn main() -> Result<()> {
     chock::init()?;
@@ -30,15 +20,14 @@ fn main() -> Result<()> {
 }
 
 fn new_sandboxes(bench: &mut Bench) -> Result<()> {
-    let traces = [("call/run", ["--trace", "off"].as_slice(), Some(0.9)), ("call/run_traced", &[], None)];
+    let traces = [("call/run", ["--trace", "off"].as_slice(), None), ("call/run_traced", &[], Some(1.3))];
     for (name, options, target) in traces {
         bench.compare(name, Place::Host, || {
-            let project = Project::new()?;
-            let counted = project.chock(&[&["run"], options, &["--", TRUE]].concat());
+            let project = Project::of_an_ordinary_user()?;
             Ok(Comparison::new(project.chock_run(options, &[TRUE]))
                 .beside(project.bubblewrap(&[TRUE])?.target(target))
                 .pausing(PAUSE)
-                .counting(move || count(&counted))
+                .counting(project.counter(&[&["run"], options, &["--", TRUE]].concat()))
                 .keeping(project))
         })?;
     }
@@ -63,11 +52,10 @@ fn running_sandboxes(bench: &mut Bench) -> Result<()> {
         })?;
     }
     bench.compare("call/exec", Place::Host, || {
-        let project = Project::new()?;
-        let exec = Contestant::command("chock exec NAME -- /bin/true", project.chock(&["exec", NAME, "--", TRUE]));
-        run_to_end(&mut project.chock(&["start", NAME]))?;
-        let remove = Finally(project.chock(&["rm", "--force", NAME]));
-        Ok(Comparison::new(exec).beside(project.bubblewrap(&[TRUE])?).pausing(PAUSE).keeping((remove, project)))
+        let sandbox = Staying::start(Project::of_an_ordinary_user()?, &[])?;
+        let exec =
+            Contestant::command("chock exec NAME -- /bin/true", sandbox.0.chock(&["exec", Staying::NAME, "--", TRUE]));
+        Ok(Comparison::new(exec).beside(sandbox.0.bubblewrap(&[TRUE])?.target(0.6)).pausing(PAUSE).keeping(sandbox))
     })?;
     // With no pause, a call waits for the making of its namespaces and for the end of the last call's.
     bench.compare("call/library_back_to_back", Place::Host, || {
@@ -79,10 +67,10 @@ fn running_sandboxes(bench: &mut Bench) -> Result<()> {
     // Without a pause, what a shared call saves shows: it has no namespaces to wait for.
     bench.compare("call/shared_back_to_back", Place::Host, || {
         let project = Project::new()?;
-        let calls = |kind| call_in_a_running_sandbox(&project, "native", &[("trace", "off"), ("processes", kind)]);
+        let calls = |kind| call_in_a_running_sandbox(&project, "native", &[("processes", kind)]);
         let comparison =
             Comparison::new(calls("shared")?.repeated(20)).beside(calls("separate")?.repeated(20).target(1.0));
-        Ok(comparison.beside(bare().repeated(20)).pausing(PAUSE).keeping(project))
+        Ok(comparison.beside(bare().repeated(20).target(1.6)).pausing(PAUSE).keeping(project))
     })?;
     bench.compare("call/guest", Place::Guest, || {
         let project = Project::new()?;

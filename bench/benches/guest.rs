@@ -1,68 +1,21 @@
-//! What a running guest costs: its checkpoints, its shared files and its monitor's memory.
+//! What a running guest costs: its checkpoints and its shared files.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use chock_bench::{Bench, Comparison, Contestant, Place, Project, is_trial, run_to_end};
+use anyhow::Result;
+use chock_bench::{Bench, Comparison, Contestant, Place, Project, Staying, is_trial, run_to_end};
 
-const NAME: &str = "bench";
 const CHANGE: &str = "dd if=/dev/urandom of=/dev/null bs=10M count=1 iflag=fullblock status=none";
 /// As between an agent's calls, and longer than the guest trusts what it knows of a directory that is not watched.
 const CACHE_TIME: Duration = Duration::from_millis(1100);
 const SOURCES: usize = 20;
 
-/// A sandbox that stays until this is dropped.
-struct Guest(Project);
-
-impl Guest {
-    fn start(project: Project) -> Result<Rc<Self>> {
-        let memory = if is_trial() { "384m" } else { "1g" };
-        run_to_end(&mut project.chock(&["start", NAME, "--driver", "microvm", "--memory", memory]))?;
-        Ok(Rc::new(Self(project)))
-    }
-
-    fn chock(&self, words: &[&str]) -> Result<Duration> {
-        let began = Instant::now();
-        run_to_end(&mut self.0.chock(words)).map(|()| began.elapsed())
-    }
-
-    fn run(&self, script: &str) -> Result<Duration> {
-        self.chock(&["exec", NAME, "--", "sh", "-c", script])
-    }
-
-    /// What the monitor holds besides the guest's memory, in KiB.
-    fn monitor_memory(&self) -> Result<BTreeMap<String, u64>> {
-        let socket = UnixStream::connect(self.0.state.join("sandboxes").join(NAME).join("control"))?;
-        let mut process = rustix::net::sockopt::socket_peercred(socket)?.pid.as_raw_nonzero().to_string();
-        for _ in ["spawner", "launcher", "monitor"] {
-            let children = fs::read_to_string(format!("/proc/{process}/task/{process}/children"))?;
-            process = children.split_whitespace().next().context("there is no monitor")?.into();
-        }
-        let smaps = fs::read_to_string(format!("/proc/{process}/smaps"))?;
-        let (mut total, mut resident, mut is_saved_memory) = (0, 0, false);
-        for line in smaps.lines() {
-            match line.split_whitespace().collect::<Vec<_>>()[..] {
-                ["Rss:", size, _] => resident = size.parse()?,
-                // The guest's memory is left out of core dumps.
-                ["VmFlags:", ref flags @ ..] if !is_saved_memory && !flags.contains(&"dd") => total += resident,
-                [range, ..] if !range.ends_with(':') => is_saved_memory = line.ends_with("pages"),
-                _ => {}
-            }
-        }
-        Ok([("KiB that the idle monitor holds".into(), total)].into())
-    }
-}
-
-impl Drop for Guest {
-    fn drop(&mut self) {
-        _ = self.chock(&["rm", "--force", NAME]);
-    }
+fn start(project: Project) -> Result<Rc<Staying>> {
+    Staying::start(project, &["--driver", "microvm", "--memory", if is_trial() { "384m" } else { "1g" }]).map(Rc::new)
 }
 
 fn main() -> Result<()> {
@@ -72,7 +25,7 @@ fn main() -> Result<()> {
 }
 
 /// Sets up once, for the first comparison that asks.
-fn shared(slot: &mut Option<Rc<Guest>>, set_up: impl FnOnce() -> Result<Rc<Guest>>) -> Result<Rc<Guest>> {
+fn shared(slot: &mut Option<Rc<Staying>>, set_up: impl FnOnce() -> Result<Rc<Staying>>) -> Result<Rc<Staying>> {
     let guest = slot.take().map_or_else(set_up, Ok)?;
     Ok(Rc::clone(slot.insert(guest)))
 }
@@ -81,15 +34,15 @@ fn checkpoints(bench: &mut Bench) -> Result<()> {
     let mut slot = None;
     let mut guest = || {
         shared(&mut slot, || {
-            let guest = Guest::start(Project::new()?)?;
+            let guest = start(Project::new()?)?;
             guest.run(CHANGE)?;
-            guest.chock(&["checkpoint", NAME, "base"]).map(|_| guest)
+            guest.chock("checkpoint", &["base"]).map(|_| guest)
         })
     };
     let memory = || vec![1u8; if is_trial() { 16 << 20 } else { 1 << 30 }];
     bench.compare("checkpoint/save", Place::Guest, || {
         let (guest, memory) = (guest()?, memory());
-        let (idle, path) = (Rc::clone(&guest), guest.0.state.join("copy"));
+        let path = guest.0.state.join("copy");
         let copy = Contestant::self_timed("writing all of its memory", move || {
             let (began, mut file) = (Instant::now(), File::create(&path)?);
             file.write_all(&memory)?;
@@ -100,10 +53,10 @@ fn checkpoints(bench: &mut Bench) -> Result<()> {
         });
         let save = Contestant::self_timed("chock checkpoint, after 10 MiB changed", move || {
             guest.run(CHANGE)?;
-            let time = guest.chock(&["checkpoint", NAME, "next"])?;
-            guest.chock(&["checkpoint", NAME, "next", "--remove"]).map(|_| time)
+            let time = guest.chock("checkpoint", &["next"])?;
+            guest.chock("checkpoint", &["next", "--remove"]).map(|_| time)
         });
-        Ok(Comparison::new(save).beside(copy.target(0.1)).counting(move || idle.monitor_memory()))
+        Ok(Comparison::new(save).beside(copy.target(0.1)))
     })?;
     bench.compare("checkpoint/restore", Place::Guest, || {
         let guest = guest()?;
@@ -115,14 +68,14 @@ fn checkpoints(bench: &mut Bench) -> Result<()> {
         });
         let restore = Contestant::self_timed("chock restore, after 10 MiB changed", move || {
             guest.run(CHANGE)?;
-            guest.chock(&["restore", NAME, "base"])
+            guest.chock("restore", &["base"])
         });
         Ok(Comparison::new(restore).beside(copy.target(0.1)))
     })
 }
 
 /// A checkout with a small program in it, and a copy of that in /tmp, which is on the guest's own disk.
-fn checkout() -> Result<Rc<Guest>> {
+fn checkout() -> Result<Rc<Staying>> {
     let project = Project::new()?;
     for number in 0..if is_trial() { 20 } else { 20_000 } {
         let directory = project.path.join(format!("tree/{}", number / 100));
@@ -139,7 +92,7 @@ fn checkout() -> Result<Rc<Guest>> {
     fs::write(project.path.join("main.c"), main + "int main(int n, char **a) { return printf(\"%d\", f1(*a)); }\n")?;
     let commit = "git init -q && git add -A && git -c user.name=a -c user.email=a@example.com commit -qm All";
     run_to_end(Command::new("sh").args(["-c", commit]).current_dir(&project.path))?;
-    let guest = Guest::start(project)?;
+    let guest = start(project)?;
     // Git reads every file again until its index has this user's ids, and is newer than they are.
     guest.run("git clone -q . /tmp/own && sleep 1 && git status && git -C /tmp/own status").map(|_| guest)
 }

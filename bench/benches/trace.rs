@@ -112,5 +112,5 @@ fn compile() -> Result<Comparison<'static>> {
         let name = format!("gcc -O2 in a guest, trace {trace}");
         anyhow::Ok(Contestant::new(name, move || call(&sandbox, "gcc", &["-O2", "-o", "/tmp/main", "main.c"])))
     });
-    Ok(Comparison::new(traced?).beside(untraced?.target(1.03)).keeping(project))
+    Ok(Comparison::new(traced?).beside(untraced?.target(1.05)).keeping(project))
 }

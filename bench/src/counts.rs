@@ -14,10 +14,11 @@ const WAITS: [&str; 5] = ["poll", "futex", "clock_nanosleep", "epoll_wait", "sch
 const LATE_THREAD: &str = "PR_SET_NAME, \"chock-disk\"";
 
 /// Runs `command` once more under strace, with every process that it starts.
-pub fn count(command: &Command) -> Result<BTreeMap<String, u64>> {
+pub fn count(command: &Command, user: Option<&str>) -> Result<BTreeMap<String, u64>> {
     let log = NamedTempFile::new()?;
     let mut strace = Command::new("strace");
     strace.args(["--follow-forks", "--quiet=all", "--signal=none", "--output"]).arg(log.path());
+    strace.args(user.map(|user| format!("--user={user}")));
     strace.arg(command.get_program()).args(command.get_args()).env_clear();
     strace.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
     if let Some(directory) = command.get_current_dir() {
@@ -25,6 +26,24 @@ pub fn count(command: &Command) -> Result<BTreeMap<String, u64>> {
     }
     run_to_end(&mut strace)?;
     Ok(tally(&String::from_utf8_lossy(&std::fs::read(log)?)))
+}
+
+/// What a monitor holds besides its guest's memory, in KiB. The pages of its executable count.
+pub fn monitor_memory(process: &str) -> Result<u64> {
+    const LEAST_GUEST_KIBIBYTES: u64 = 256 << 10;
+    let smaps = std::fs::read_to_string(format!("/proc/{process}/smaps"))?;
+    let (mut total, mut resident, mut is_the_guests) = (0, 0, false);
+    for line in smaps.lines() {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["Size:", size, _] => is_the_guests |= size.parse::<u64>()? >= LEAST_GUEST_KIBIBYTES,
+            ["Rss:", size, _] => resident = size.parse()?,
+            // Chock's guest has its memory in many pieces. Those that are not saved pages are left out of core dumps.
+            ["VmFlags:", ref flags @ ..] if !is_the_guests && !flags.contains(&"dd") => total += resident,
+            [range, ..] if !range.ends_with(':') => is_the_guests = line.ends_with("pages"),
+            _ => {}
+        }
+    }
+    Ok(total)
 }
 
 fn tally(log: &str) -> BTreeMap<String, u64> {

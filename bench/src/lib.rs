@@ -17,8 +17,9 @@ use anyhow::{Context, Result, ensure};
 use criterion::{Criterion, SamplingMode};
 
 pub use comparison::{Comparison, Contestant, run_to_end};
-pub use counts::count;
-pub use project::Project;
+pub use counts::monitor_memory;
+pub use peers::find;
+pub use project::{Project, Staying};
 
 /// Criterion's least. A sample is many turns, unless one turn is slow.
 const SAMPLES: usize = 10;

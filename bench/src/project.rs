@@ -1,15 +1,21 @@
 //! A project to run in, and the command lines that run a program in it.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use crate::{Contestant, peers};
+use crate::counts::{count, monitor_memory};
+use crate::{Contestant, peers, run_to_end};
 
+const NOBODY: u32 = 65_534;
 const FILES: usize = 100;
 const SYSTEM_PATH: &str = "/usr/bin:/bin";
 
@@ -18,6 +24,8 @@ pub struct Project {
     pub path: PathBuf,
     pub state: PathBuf,
     pub(crate) home: PathBuf,
+    /// Whom commands run as, if not the caller.
+    user: Option<u32>,
     _parent: TempDir,
 }
 
@@ -28,13 +36,38 @@ impl Project {
         fs::create_dir(&path)?;
         fs::create_dir(&home)?;
         (0..FILES).try_for_each(|index| fs::write(path.join(index.to_string()), "content\n"))?;
-        Ok(Self { path, state, home, _parent: parent })
+        Ok(Self { path, state, home, user: None, _parent: parent })
+    }
+
+    /// Under root, hands all of it to an ordinary user, as whom its commands then run. Chock takes other steps as root.
+    pub fn of_an_ordinary_user() -> Result<Self> {
+        let mut project = Self::new()?;
+        if rustix::process::geteuid().is_root() {
+            // The build directory may be closed to that user.
+            fs::copy(peers::find("chock").context("chock is not on PATH")?, project.path.with_file_name("chock"))?;
+            run_to_end(
+                Command::new("chown").args(["-R", &format!("{NOBODY}:{NOBODY}")]).arg(project.path.with_file_name("")),
+            )?;
+            project.user = Some(NOBODY);
+        }
+        Ok(project)
+    }
+
+    /// Runs `chock WORDS` under strace.
+    pub fn counter(&self, words: &[&str]) -> impl FnOnce() -> Result<BTreeMap<String, u64>> + use<> {
+        let (command, is_as_nobody) = (self.chock(words), self.user.is_some());
+        move || count(&command, is_as_nobody.then_some("nobody"))
     }
 
     /// A program of the caller's PATH, started by a user who has only the system's programs. Chock would otherwise mount
     /// whichever toolchains this machine has, and no peer would.
-    pub(crate) fn command(&self, program: &str) -> Result<Command> {
-        let mut command = Command::new(peers::find(program).with_context(|| format!("{program} is not on PATH"))?);
+    pub fn command(&self, program: &str) -> Result<Command> {
+        let own_copy = Some(self.path.with_file_name(program)).filter(|copy| copy.is_file());
+        let found = own_copy.or_else(|| peers::find(program));
+        let mut command = Command::new(found.with_context(|| format!("{program} is not on PATH"))?);
+        if let Some(user) = self.user {
+            command.uid(user).gid(user);
+        }
         command.current_dir(&self.path).env_clear().env("PATH", SYSTEM_PATH).env("HOME", &self.home);
         Ok(command)
     }
@@ -73,5 +106,43 @@ impl Project {
     pub fn chock_run(&self, options: &[&str], command: &[&str]) -> Contestant<'static> {
         let words = [&["run"], options, &["--"], command].concat();
         Contestant::command(format!("chock {}", words.join(" ")), self.chock(&words))
+    }
+}
+
+/// A sandbox that stays until this is dropped.
+pub struct Staying(pub Project);
+
+impl Staying {
+    pub const NAME: &str = "bench";
+
+    pub fn start(project: Project, options: &[&str]) -> Result<Self> {
+        run_to_end(&mut project.chock(&[&["start", Self::NAME], options].concat())).map(|()| Self(project))
+    }
+
+    /// Times `chock COMMAND NAME WORDS`.
+    pub fn chock(&self, command: &str, words: &[&str]) -> Result<Duration> {
+        let began = Instant::now();
+        run_to_end(&mut self.0.chock(&[&[command, Self::NAME], words].concat())).map(|()| began.elapsed())
+    }
+
+    pub fn run(&self, script: &str) -> Result<Duration> {
+        self.chock("exec", &["--", "sh", "-c", script])
+    }
+
+    /// For a guest: as [`monitor_memory`].
+    pub fn monitor_memory(&self) -> Result<u64> {
+        let socket = UnixStream::connect(self.0.state.join("sandboxes").join(Self::NAME).join("control"))?;
+        let mut process = rustix::net::sockopt::socket_peercred(socket)?.pid.as_raw_nonzero().to_string();
+        for _ in ["spawner", "launcher", "monitor"] {
+            let children = fs::read_to_string(format!("/proc/{process}/task/{process}/children"))?;
+            process = children.split_whitespace().next().context("there is no monitor")?.into();
+        }
+        monitor_memory(&process)
+    }
+}
+
+impl Drop for Staying {
+    fn drop(&mut self) {
+        _ = self.chock("rm", &["--force"]);
     }
 }

@@ -51,8 +51,8 @@ impl<'a> Exporter<'a> {
         Ok(Self { trees, server })
     }
 
-    /// Sends the last change sets. No call may be running.
-    pub(crate) fn finish(self) {
+    /// Sends the last change sets. No call may be running. Says whether nothing was changed.
+    pub(crate) fn finish(self) -> bool {
         if let Some(server) = self.server {
             server.signal(Signal::KILL);
             _ = server.wait();
@@ -63,7 +63,12 @@ impl<'a> Exporter<'a> {
             if open(Opening::Failed).and_then(tell).is_err() {
                 _ = writeln!(io::stderr(), "chock: {cause}");
             }
+            return false;
         }
+        let is_unchanged = |tree: &Tree| {
+            File::open(tree.layer.join("upper")).is_ok_and(|upper| chock_changes::is_unchanged(upper).unwrap_or(false))
+        };
+        self.trees.iter().all(is_unchanged)
     }
 }
 

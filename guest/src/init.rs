@@ -31,6 +31,13 @@ const DISK: &str = "/disk";
 const CGROUPS: &str = "/sys/fs/cgroup";
 const MAX_OPEN_FILES: u64 = 1 << 20;
 
+#[derive(PartialEq, Eq)]
+enum Disk {
+    Needed,
+    /// The host is about to remove it, so it need not be left in order.
+    Unneeded,
+}
+
 /// Whether the kernel started this process as a guest's init.
 pub fn is_this_process() -> bool {
     std::process::id() == 1 && std::env::args_os().eq(["/init", ARGUMENT].map(std::ffi::OsString::from))
@@ -38,10 +45,11 @@ pub fn is_this_process() -> bool {
 
 /// Runs the sandbox, then ends the machine.
 pub fn run() -> ! {
-    if let Err(error) = boot_and_serve() {
+    let disk = boot_and_serve().unwrap_or_else(|error| {
         _ = writeln!(std::io::stderr(), "chock: {error}");
-    }
-    if unmount(DISK, UnmountFlags::empty()).is_err() {
+        Disk::Needed
+    });
+    if disk == Disk::Needed && unmount(DISK, UnmountFlags::empty()).is_err() {
         rustix::fs::sync();
     }
     _ = reboot(RebootCommand::Restart);
@@ -78,20 +86,18 @@ fn boot() -> Result<()> {
     setrlimit(Resource::Nproc, Rlimit { current: None, maximum: None }).during(LAYER, "raise the guest's limits")
 }
 
-fn boot_and_serve() -> Result<()> {
+fn boot_and_serve() -> Result<Disk> {
     boot()?;
     // If the tracer fails to load, it is tried again once there is a supervisor to tell.
     let tracer = if std::env::var_os(EARLY_TRACER).is_some() { Tracer::load().ok() } else { None };
     let mut control = Control::open(Streams::Vsock)?;
-    if let Err(error) = serve(&mut control, tracer) {
-        control.fail(&error);
-    }
+    let disk = serve(&mut control, tracer).inspect_err(|error| control.fail(error)).unwrap_or(Disk::Needed);
     // A reboot would drop what the socket has not sent yet.
     control.linger();
-    Ok(())
+    Ok(disk)
 }
 
-fn serve(control: &mut Control, tracer: Option<Tracer>) -> Result<()> {
+fn serve(control: &mut Control, tracer: Option<Tracer>) -> Result<Disk> {
     let mut setup = control.wait_for_setup()?;
     prepare(&mut setup)?;
     let identity = Identity { inside: setup.plan.ids, outside: setup.plan.ids, privileged: true };
@@ -101,8 +107,8 @@ fn serve(control: &mut Control, tracer: Option<Tracer>) -> Result<()> {
     let exporter = Exporter::start(&setup.plan)?;
     let host_changes = FileServerChanges::open().during(LAYER, "open the shares")?;
     let launched = launcher::launch(control, &setup, Launch { identity, tracer, host_changes: Some(&host_changes) });
-    exporter.finish();
-    launched
+    let is_unchanged = exporter.finish();
+    launched.map(|()| if is_unchanged && setup.has_one_call { Disk::Unneeded } else { Disk::Needed })
 }
 
 fn prepare_disk(setup: &Setup) -> std::io::Result<()> {

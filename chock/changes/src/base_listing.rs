@@ -36,7 +36,7 @@ struct Listed {
 }
 
 /// An inode number and a change time. No program can set the latter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Stamp(u64, Moment);
 
 impl Stamp {

@@ -55,7 +55,7 @@ pub use in_place::{Author, Findings, Guard, Scope, configuration_files, is_confi
 pub use moment::Moment;
 pub use path::RelativePath;
 pub use render::{Diff, Medium, write_no_changes};
-pub use replica::replicate;
+pub use replica::{Copies, Replicator};
 pub use review::{Change, Hold, Review, State};
 pub use self_running::{Risk, risk_within};
 pub use store::{Project, Store, has_stored_set, receive, receive_nothing};

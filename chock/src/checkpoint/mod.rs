@@ -3,7 +3,7 @@
 //! | Entry | Holds |
 //! |---|---|
 //! | `TAG/checkpoint.json` | the [`Manifest`] |
-//! | `TAG/layer/` | native: a copy of the sandbox's `layer/` |
+//! | `TAG/layer/` | native: a copy of the sandbox's `layer/`, whose unchanged files are links to the last one's |
 //! | `TAG/map` | microvm: where its disk and its memory are in `.pages` |
 //! | `TAG/memory` | microvm: the rest of the machine, and the supervisor's side of it |
 //! | `.pages` | microvm: the pages of all checkpoints |
@@ -17,7 +17,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use chock_audit::Timestamp;
-use chock_changes::Moment;
+use chock_changes::{Copies, Moment};
 use chock_common::Context as _;
 use chock_policy::Name;
 use chock_vmm::PageMap;
@@ -91,6 +91,8 @@ fn sync_directory(path: &Path) -> Result<()> {
 pub struct CheckpointStore {
     sandbox: Name,
     path: PathBuf,
+    /// The files of the last native checkpoint that this process made. The next one links to those that are unchanged.
+    pub last_copies: Copies,
 }
 
 /// A directory that is removed when this is dropped, unless it has been renamed.
@@ -100,13 +102,6 @@ pub struct Draft(PathBuf);
 impl Draft {
     pub fn layer(&self) -> PathBuf {
         self.0.join("layer")
-    }
-
-    /// Waits until a whole tree of new files is on the disk.
-    pub fn sync_tree(&self) -> Result<()> {
-        Ok(File::open(&self.0)
-            .and_then(|it| Ok(rustix::fs::syncfs(it)?))
-            .doing(format_args!("write {}", self.0.display()))?)
     }
 }
 
@@ -118,7 +113,11 @@ impl Drop for Draft {
 
 impl CheckpointStore {
     pub fn of(stored: &Stored) -> Self {
-        Self { sandbox: stored.record.name.clone(), path: stored.path.join("checkpoints") }
+        Self {
+            sandbox: stored.record.name.clone(),
+            path: stored.path.join("checkpoints"),
+            last_copies: Copies::default(),
+        }
     }
 
     fn directory(&self, tag: &Name) -> PathBuf {
@@ -235,7 +234,7 @@ mod tests {
     #[test]
     fn a_checkpoint_of_version_1_is_read() {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/checkpoint-v1");
-        let checkpoints = CheckpointStore { sandbox: "old".parse().unwrap(), path };
+        let checkpoints = CheckpointStore { sandbox: "old".parse().unwrap(), path, last_copies: Copies::default() };
         let all = checkpoints.list().unwrap();
         let listed: Vec<_> = all.iter().map(|it| (it.tag(), it.has_memory())).collect();
         assert_eq!(listed, [("files", false), ("guest", true)]);

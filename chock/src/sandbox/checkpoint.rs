@@ -1,6 +1,7 @@
 //! Making, listing and removing checkpoints, and going back to one.
 
 use chock_audit::{Event, Source};
+use chock_changes::Copies;
 use chock_common::{Context as _, lock};
 use chock_vmm::PageMap;
 
@@ -21,10 +22,10 @@ impl Sandbox {
     /// # Errors
     /// [`State`](crate::ErrorKind::State) if the tag is taken or malformed, or there are 100 checkpoints.
     pub fn checkpoint(&self, tag: &str) -> Result<Checkpoint> {
-        let (checkpoints, tag) = (lock(&self.checkpoints), parse_tag(tag)?);
+        let (mut checkpoints, tag) = (lock(&self.checkpoints), parse_tag(tag)?);
         checkpoints.check_room_for(&tag)?;
         let (draft, memory) = (checkpoints.draft()?, self.inside.machine().memory());
-        let mut notes = Vec::new();
+        let (mut notes, mut copies) = (Vec::new(), std::mem::take(&mut checkpoints.last_copies));
         match memory {
             Some(memory) => {
                 if let Err(error) = self.save_machine(memory, &checkpoints, &draft) {
@@ -35,7 +36,7 @@ impl Sandbox {
             None if driver::abilities(&self.spec.policy).has_own_disk => {
                 return Err(Error::new(ErrorKind::State, "this driver cannot save its disk; use another driver"));
             }
-            None => notes = self.save_layer(&draft)?,
+            None => (copies, notes) = self.save_layer(&draft, copies)?,
         }
         let has_memory = memory.is_some_and(Memory::can_be_resumed);
         if memory.is_some() && !has_memory {
@@ -46,15 +47,17 @@ impl Sandbox {
         }
         notes.extend(self.spec.outside_checkpoints());
         let published = checkpoints.publish(draft, tag, self.spec.resolved.workspace.started, has_memory)?;
+        checkpoints.last_copies = copies.moved_to(checkpoints.layer(&published.tag));
         let event = Event::Checkpoint { tag: published.tag().into(), memory: published.has_memory() };
         self.inside.log().record_now(Source::Chock, event)?;
         Ok(Checkpoint { notes, ..published })
     }
 
-    fn save_layer(&self, draft: &Draft) -> Result<Vec<String>> {
+    fn save_layer(&self, draft: &Draft, earlier: Copies) -> Result<(Copies, Vec<String>)> {
         let is_busy = || self.inside.calls().table().latest_running().is_some();
         let was_busy = is_busy();
-        workspace::copy_layers(self.stored(), &self.stored().layer(), &draft.layer())?;
+        let earlier = (!was_busy).then_some(earlier);
+        let copies = workspace::copy_layers(self.stored(), &self.stored().layer(), &draft.layer(), earlier)?;
         let mut notes = vec![format!(
             "on the native driver a checkpoint covers only files: no process, and not {}",
             self.spec.passing_directories()
@@ -62,8 +65,7 @@ impl Sandbox {
         if was_busy || is_busy() {
             notes.push("calls were running, so a file that they were writing may have been caught halfway".into());
         }
-        draft.sync_tree()?;
-        Ok(notes)
+        Ok((copies, notes))
     }
 
     fn save_machine(&self, memory: &dyn Memory, checkpoints: &CheckpointStore, draft: &Draft) -> Result<()> {

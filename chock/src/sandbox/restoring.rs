@@ -33,8 +33,7 @@ impl Restoring {
         let left_out = format!("no process runs, and nothing is left in {}", spec.passing_directories());
         let (files, memory, note) = if !driver::abilities(&spec.policy).has_own_disk {
             let draft = checkpoints.draft()?;
-            workspace::copy_layers(stored, &checkpoints.layer(&tag), &draft.layer())?;
-            draft.sync_tree()?;
+            workspace::copy_layers(stored, &checkpoints.layer(&tag), &draft.layer(), None)?;
             (Files::Layer(draft), None, Some(format!("on the native driver only files come back: {left_out}")))
         } else {
             let (pages, map) = checkpoints.open_guest(&tag)?;

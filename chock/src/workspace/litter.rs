@@ -1,10 +1,10 @@
-//! The layers of runs that changed nothing.
+//! The workspaces of runs that changed nothing.
 //!
 //! An overlay leaves several empty directories, and removing those takes a tenth of a short run. So a run only moves
-//! its layer to `litter/` in the state directory, and the next sandbox removes it while that is being built.
+//! them to `litter/` in the state directory, and the next sandbox removes them while that is being built.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::files::remove_tree;
 use crate::state::Stored;
@@ -13,9 +13,10 @@ fn directory(stored: &Stored) -> PathBuf {
     stored.state_directory().join("litter")
 }
 
-/// For a layer that holds no file of the sandbox's. If it cannot be moved, it stays for the caller to remove.
-pub fn take_layer(stored: &Stored) {
-    _ = fs::rename(stored.layer(), directory(stored).join(stored.record.name.as_str()));
+/// `part` is an entry of the sandbox's directory. If it cannot be moved, it stays for the caller to remove.
+pub fn take(stored: &Stored, part: &Path) {
+    let name = format!("{}-{}", stored.record.name, part.file_name().unwrap_or_default().display());
+    _ = fs::rename(part, directory(stored).join(name));
 }
 
 pub fn clear(stored: &Stored) {

@@ -46,8 +46,8 @@ pub struct Work {
 pub struct State {
     progress: Progress,
     unsaved_listing: Mutex<Option<BaseListing>>,
-    /// Held while objects are being kept.
-    keeping: Mutex<()>,
+    /// Whether objects have been kept. It is locked while they are.
+    keeping: Mutex<bool>,
     /// How many calls have begun and ended. While both are as at the last copy, and equal, nothing has changed.
     calls: Mutex<(u64, u64)>,
 }
@@ -76,6 +76,10 @@ impl Maintenance {
     /// Returns once the objects that the host has now are kept.
     pub fn keep_objects(&self) -> Result<()> {
         self.work.keep_objects(&AtomicBool::new(false))
+    }
+
+    pub fn has_kept_objects(&self) -> bool {
+        *lock(&self.work.state.keeping)
     }
 
     pub fn save_listing(&self) -> Result<()> {
@@ -151,7 +155,8 @@ impl Work {
     }
 
     fn keep_objects(&self, is_cancelled: &AtomicBool) -> Result<()> {
-        let _keeping = lock(&self.state.keeping);
+        let mut keeping = lock(&self.state.keeping);
+        *keeping = true;
         // A real copy has objects of its own, but an apply builds on the host's.
         for (tree, repositories) in self.repositories.iter().enumerate() {
             repositories.keep_objects(&store(&self.stored, tree), is_cancelled)?;

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use chock_changes::{carry_record, replicate};
+use chock_changes::{Copies, Replicator, carry_record};
 use chock_common::Context as _;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
@@ -25,33 +25,40 @@ fn record(stored: &Stored) -> Result<Record> {
     })
 }
 
-/// Copies the changes from one directory that is laid out like `layer/` to a new one.
-pub fn copy_layers(stored: &Stored, from: &Path, to: &Path) -> Result<()> {
+/// Copies the changes from one directory that is laid out like `layer/` to a new one, and returns once that is on the
+/// disk. With `earlier`, for a time when no call runs, it shares the files that have not changed since that copy.
+pub fn copy_layers(stored: &Stored, from: &Path, to: &Path, earlier: Option<Copies>) -> Result<Copies> {
     let record = record(stored)?;
+    create_private(to)?;
+    let mut replicator = match earlier {
+        // The record of a real copy goes by its files' change times, which a new link would move.
+        Some(earlier) if record.form != Form::Copy => Replicator::new(to).building_on(earlier),
+        _ => Replicator::new(to),
+    };
     let name = if record.form == Form::Copy { "copy" } else { "upper" };
-    for tree in 0..record.trees.len() {
-        let (from, to) = (layer(from, tree), layer(to, tree));
-        create_private(&to.join(name))?;
-        let (source, copy) = (open(&from.join(name))?, open(&to.join(name))?);
-        replicate(&source, &copy)?;
-        if record.form == Form::Copy {
-            carry_record([&source, &open(&from)?], [&copy, &open(&to)?], &open(&layer(&stored.layer(), tree))?)?;
-        }
+    let trees = (0..record.trees.len()).map(|tree| layer(Path::new(""), tree).join(name));
+    for part in trees.chain(kept_parts(from)?) {
+        create_private(&to.join(&part))?;
+        replicator.replicate(open(&from.join(&part))?, &part)?;
     }
-    copy_kept(&kept_in(from), &kept_in(to))
+    let real_copies = if record.form == Form::Copy { record.trees.len() } else { 0 };
+    for tree in 0..real_copies {
+        let (from, to) = (layer(from, tree), layer(to, tree));
+        let (source, copy) = (open(&from.join(name))?, open(&to.join(name))?);
+        carry_record([&source, &open(&from)?], [&copy, &open(&to)?], &open(&layer(&stored.layer(), tree))?)?;
+    }
+    Ok(replicator.finish()?)
 }
 
-/// The home directory, and the upper layer of each cache.
-fn copy_kept(from: &Path, to: &Path) -> Result<()> {
-    for entry in std::fs::read_dir(from).into_iter().flatten() {
-        let name = PathBuf::from(entry.doing(format_args!("list {}", from.display()))?.file_name());
-        let part = if name == Path::new("home") { name } else { name.join("upper") };
-        if from.join(&part).exists() {
-            create_private(&to.join(&part))?;
-            replicate(open(&from.join(&part))?, open(&to.join(&part))?)?;
-        }
+/// The home directory, and the upper layer of each cache, as paths within `layer`.
+fn kept_parts(layer: &Path) -> Result<Vec<PathBuf>> {
+    let mut parts = Vec::new();
+    for entry in std::fs::read_dir(kept_in(layer)).into_iter().flatten() {
+        let place = kept_in(Path::new("")).join(entry.doing(format_args!("list {}", layer.display()))?.file_name());
+        parts.push(if place.ends_with("home") { place } else { place.join("upper") });
     }
-    Ok(())
+    parts.retain(|part| layer.join(part).exists());
+    Ok(parts)
 }
 
 /// Swaps the changes of a sandbox in which nothing runs for those in `other`, which are on the disk, in one step.

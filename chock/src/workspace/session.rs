@@ -13,7 +13,7 @@ use super::inbox::Inbox;
 use super::live::{Live, RunningCall};
 use super::maintenance::{Maintenance, State, Work, Writing};
 use super::prepare::{Prepared, prepare};
-use super::{Flag, Form, Opened, Record, Setup, flush_at_rest, hints, open_store};
+use super::{Flag, Form, Opened, Record, Setup, changes, flush_at_rest, hints, litter, open_store};
 use crate::error::Result;
 use crate::state::Stored;
 
@@ -178,7 +178,11 @@ impl Session {
         let (stored, name) = (&self.stored, &self.stored.record.name);
         if !stays && self.record.is_untouched(stored) {
             if !stored.record.persistent && self.record.form.mounter().is_some() {
-                super::litter::take_layer(stored);
+                litter::take(stored, &stored.layer());
+                // After a longer run it has links to git's objects, which would keep those from ever being freed.
+                if self.maintenance.as_ref().is_some_and(|maintenance| !maintenance.has_kept_objects()) {
+                    litter::take(stored, &changes(stored));
+                }
             }
             return None;
         }

@@ -1,8 +1,10 @@
 //! Chromium, and the Encrypted Client Hello that it offers to every server.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
-use chock_testkit::Case;
 use chock_testkit::Need::Program;
+use chock_testkit::{Case, scaled};
 
 use crate::common::{EVERY_RIG, Ran, Rig, Scene, on, slow};
 use crate::programs::{ALLOW, ECH_SERVER, HTTP1_SERVER, Origin, PYTHON, SECRET, VALUE};
@@ -28,10 +30,12 @@ const HAS_KEYS: &str = "turn Encrypted Client Hello off";
 fn takes_a_screenshot(scene: &Scene, browser: &str, grant: &str) -> Result<[usize; 2]> {
     let server = Server::start(scene)?;
     scene.file(server.files.join("page"), "<h1>hello</h1><img src=picture>")?;
+    // A process of Chromium's gives up if it takes 15 seconds to start, as it does when it is emulated.
+    let seconds = scaled(Duration::from_secs(90)).as_secs();
     let script = format!(
-        "{browser} {PLAYWRIGHT_FLAGS} --screenshot=/tmp/page.png https://ok.test:$PORT/page >&2 && head -c4 /tmp/page.png"
+        "{browser} {PLAYWRIGHT_FLAGS} --ipc-connection-timeout={seconds} --screenshot=/tmp/page.png https://ok.test:$PORT/page >&2 && head -c4 /tmp/page.png"
     );
-    let flags = server.flags(&[grant, "--timeout=1400s"]);
+    let flags = server.flags(&[grant, &format!("--timeout={seconds}s")]);
     let ran = Ran::of(scene.command(&strs(&flags), &script).env("KEY", VALUE))?;
     // An error page would give a screenshot too, but only the real one asks for the picture.
     let has_loaded = server.seen().iter().any(|request| request.contains("/picture"));

@@ -28,8 +28,19 @@ pub(super) struct Version {
     pub birth: (i64, u32),
     /// Its size and time of modification, by which the guest tells that its cached pages are out of date.
     pub stamp: (u64, i64, u32),
-    /// A hash of its mode, links and time of change, which stands for all else.
+    pub mode: u16,
+    /// A hash of its links and time of change, which stands for all else.
     pub rest: u32,
+}
+
+impl Version {
+    /// Whether an overlay may keep what it knows of a name, whose file has gone from this version to `new`. It has a
+    /// copy of the mode, and can follow a regular file that was replaced only if that looks like an edit.
+    pub fn keeps_its_name(&self, new: Self) -> bool {
+        let is_same = (self.inode, self.birth) == (new.inode, new.birth);
+        let looks_edited = u32::from(new.mode) & libc::S_IFMT == libc::S_IFREG && self.stamp != new.stamp;
+        self.mode == new.mode && (is_same || looks_edited)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -77,10 +88,10 @@ impl Status {
         let Statx { stx_ino: inode, stx_btime: born, stx_mtime: modified, stx_size: size, .. } = self.0;
         let Statx { stx_mode: mode, stx_nlink: links, stx_ctime: changed, .. } = self.0;
         let mut hasher = DefaultHasher::new();
-        (mode, links, changed.tv_sec, changed.tv_nsec).hash(&mut hasher);
+        (links, changed.tv_sec, changed.tv_nsec).hash(&mut hasher);
         let [a, b, c, d, ..] = hasher.finish().to_le_bytes();
         let (birth, stamp) = ((born.tv_sec, born.tv_nsec), (size, modified.tv_sec, modified.tv_nsec));
-        Version { inode, birth, stamp, rest: u32::from_le_bytes([a, b, c, d]) }
+        Version { inode, birth, stamp, mode, rest: u32::from_le_bytes([a, b, c, d]) }
     }
 
     /// Whether a file can change through a name in another directory.

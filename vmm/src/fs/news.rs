@@ -4,12 +4,13 @@
 //! look up afresh, and the result has [`MORE`] and [`NAMES`]. A guest that has asked once is trusted to go on asking, and
 //! may then keep what it learns in a watched directory for long.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use super::attributes::Status;
 use super::name::Name;
-use super::table::{NodeId, ROOT};
+use super::table::{NodeId, Place, ROOT};
 use super::tree::Tree;
 use super::watch::{Watch, Watcher};
 use crate::config::Share;
@@ -22,19 +23,45 @@ pub const NAMES: i32 = 2;
 /// A directory with a longer path is not watched, so every path that must be told fits in a reply.
 const MAX_DIRECTORY_BYTES: usize = REPLY_BYTES / 2;
 
+const MAX_MISSING: usize = 1 << 15;
+
 pub(super) struct News {
     watcher: Watcher,
     last_asked: Option<Instant>,
     /// Until when the guest may be using an answer from a directory that is not watched.
     unwatched_until: Instant,
     pub has_outdated: bool,
+    /// What an overlay remembers of some name is out of date.
+    pub has_other_names: bool,
+    /// By directory, the names that the guest was told are missing. `None` if it has been told of too many, or of one
+    /// that is only hidden, which a change in any directory may reveal.
+    missing: Option<HashMap<NodeId, HashSet<Name>>>,
+    missing_count: usize,
     /// Where the list goes on.
     next: Option<NodeId>,
 }
 
 impl News {
     pub fn new(watcher: Watcher) -> Self {
-        Self { watcher, last_asked: None, unwatched_until: Instant::now(), has_outdated: false, next: None }
+        Self {
+            watcher,
+            last_asked: None,
+            unwatched_until: Instant::now(),
+            has_outdated: false,
+            has_other_names: false,
+            missing: None,
+            missing_count: 0,
+            next: None,
+        }
+    }
+
+    pub fn note_missing(&mut self, directory: impl AsFd, place: Place) {
+        if self.missing_count >= MAX_MISSING || self.missing.is_some() && Status::at(directory, &place.name).is_ok() {
+            self.missing = None;
+        }
+        if let Some(missing) = &mut self.missing {
+            self.missing_count += usize::from(missing.entry(place.parent).or_default().insert(place.name));
+        }
     }
 
     fn note_unwatched(&mut self) {
@@ -102,7 +129,10 @@ impl Tree {
     pub fn tell(&mut self) -> (Vec<u8>, i32) {
         let mut result = 0;
         if self.news.next.is_none() {
-            result = if self.gather() { NAMES } else { 0 };
+            if self.gather() | std::mem::take(&mut self.news.has_other_names) {
+                result = NAMES;
+                (self.news.missing, self.news.missing_count) = (Some(HashMap::new()), 0);
+            }
             self.news.next = std::mem::take(&mut self.news.has_outdated).then_some(ROOT);
         }
         let mut reply = Vec::new();
@@ -130,8 +160,9 @@ impl Tree {
             stirred = None;
             self.news.note_unwatched();
         }
+        let has_unwatched = last_asked < Some(self.news.unwatched_until);
         if stirred.as_ref().is_some_and(BTreeSet::is_empty) {
-            return last_asked < Some(self.news.unwatched_until);
+            return has_unwatched;
         }
         let is_due = |id: &NodeId| match (&stirred, self.table.watch(*id)) {
             (None, _) => self.is_watchable(*id),
@@ -144,7 +175,7 @@ impl Tree {
             }
         }
         self.news.has_outdated = true;
-        true
+        has_unwatched || stirred.is_none() || self.news.missing.is_none()
     }
 
     /// Marks what has changed in one directory, and returns the directories in it that were replaced.
@@ -155,14 +186,19 @@ impl Tree {
         if !directory.as_ref().and_then(|it| Status::of(it).ok()).is_some_and(|it| self.table.shows(id, it.version())) {
             self.table.set_outdated(id, true);
         }
+        let has_come = |name: &Name| directory.as_ref().is_none_or(|directory| Status::at(directory, name).is_ok());
+        let missing = self.news.missing.as_ref().and_then(|missing| missing.get(&id));
+        self.news.has_other_names |= missing.is_some_and(|names| names.iter().any(has_come));
         let mut replaced = Vec::new();
         for child in children {
             if self.table.watch(child) != Watch::Untried && self.renew_watch(child) {
                 replaced.push(child);
             }
             let status = directory.as_ref().zip(self.table.place(child)).map(|(it, place)| Status::at(it, &place.name));
-            if !matches!(status, Some(Ok(status)) if self.table.shows(child, status.version())) {
+            let version = status.and_then(Result::ok).map(|status| status.version());
+            if !version.is_some_and(|version| self.table.shows(child, version)) {
                 self.table.set_outdated(child, true);
+                self.news.has_other_names |= !version.is_some_and(|version| self.table.keeps_its_name(child, version));
             }
         }
         replaced

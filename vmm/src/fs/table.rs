@@ -128,6 +128,10 @@ impl Table {
         self.get(id).is_ok_and(|node| node.version == version)
     }
 
+    pub fn keeps_its_name(&self, id: NodeId, new: Version) -> bool {
+        self.get(id).is_ok_and(|node| node.version.keeps_its_name(new))
+    }
+
     pub fn set_outdated(&mut self, id: NodeId, is_outdated: bool) {
         self.nodes.entry(id).and_modify(|node| node.is_outdated = is_outdated);
     }

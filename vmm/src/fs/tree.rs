@@ -107,6 +107,7 @@ impl Tree {
         if let Some(known) = self.table.find(&key).filter(|&id| share.is_watched() && !self.table.shows(id, version)) {
             self.table.set_outdated(known, true);
             self.news.has_outdated = true;
+            self.news.has_other_names |= !self.table.keeps_its_name(known, version);
         }
         let inode = self.table.remember(key, version, place)?;
         self.descriptors.unpin(inode);
@@ -135,9 +136,14 @@ impl Tree {
         let parent = place.parent;
         self.watch(parent);
         let (directory, share) = (self.directory(parent)?, self.share(parent)?);
-        match self.enter(directory, place) {
+        match self.enter(&directory, place.clone()) {
             // Node 0 lets the guest remember that there is no such file. Compilers ask for many.
-            Err(Errno::NOENT) => Ok(Entry { entry_timeout: self.name_lifetimes(parent, share).1, ..Entry::default() }),
+            Err(Errno::NOENT) => {
+                if share.is_watched() {
+                    self.news.note_missing(&directory, place);
+                }
+                Ok(Entry { entry_timeout: self.name_lifetimes(parent, share).1, ..Entry::default() })
+            }
             found => found,
         }
     }
