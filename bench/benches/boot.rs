@@ -178,6 +178,8 @@ fn as_monitor(initramfs: &str, disk: &str) -> Result<()> {
             filter: None,
             uid: 0,
             gid: 0,
+            image: None,
+            copied: Vec::new(),
         },
     })?;
     machine.run()?;

@@ -45,13 +45,16 @@ mod error;
 mod events;
 mod exit;
 mod files;
+mod fork;
 mod home;
+mod images;
 mod plan;
 mod policy;
 mod protocol;
 mod retention;
 mod root;
 mod sandbox;
+mod spawner;
 mod state;
 mod takeover;
 mod text;
@@ -79,5 +82,5 @@ pub fn init() -> Result<()> {
         chock_guest::init::run();
     }
     chock_common::Context::doing(chock_confine::sys::use_built_in_name_services(), "set up the name services")?;
-    driver::spawner::fork(driver::ROLES)
+    spawner::fork(&takeover::roles())
 }

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use chock_common::Context as _;
+use chock_policy::Name;
 use chock_wire::{Call, CallId, ProcessInfo, packet};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -18,7 +19,7 @@ use crate::exit::Exit;
 use crate::state::{Life, Stored};
 
 /// The first bytes of a connection. A supervisor outlives an upgrade, so the two ends may differ.
-const GREETING: &str = concat!("chock ", env!("CARGO_PKG_VERSION"), " (protocol 2)");
+const GREETING: &str = concat!("chock ", env!("CARGO_PKG_VERSION"), " (protocol 3)");
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
 /// A call's own time limit.
@@ -37,6 +38,8 @@ pub enum Request {
     Restore(String),
     ListProcesses,
     Grant(Grants),
+    /// Make copies under these names, perhaps of a checkpoint, and start them.
+    Fork(Option<String>, Vec<Name>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

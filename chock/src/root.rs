@@ -29,6 +29,12 @@ impl Root {
         self.drop_covered();
     }
 
+    pub fn rename(&mut self, from: &Path, to: impl Into<PathBuf>) {
+        if let Some(node) = self.0.remove(from) {
+            self.0.insert(to.into(), node);
+        }
+    }
+
     /// Removes whatever is at and beneath `top`.
     pub fn clear(&mut self, top: impl AsRef<Path>) {
         self.0.retain(|target, _| !target.starts_with(&top));

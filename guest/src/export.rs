@@ -108,7 +108,7 @@ fn answer_a_request(trees: &[Tree]) -> io::Result<()> {
 impl Tree<'_> {
     fn send(&self, is_last: bool) -> Sent {
         let (upper, lower) = (open_directory(&self.layer.join("upper"))?, open_directory(self.lower)?);
-        let overlay = Overlay { upper: upper.as_fd(), lower: lower.as_fd(), mounter: Mounter::Root };
+        let overlay = Overlay { upper: upper.as_fd(), lower: lower.as_fd(), inherited: &[], mounter: Mounter::Root };
         let is_unchanged = chock_changes::is_unchanged(&upper)?;
         let tree = u8::from(self.layer != Path::new(GUEST_LAYER));
         let mut has_renames = overlay.has_renames()?;

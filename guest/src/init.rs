@@ -5,8 +5,8 @@ use std::io::Write;
 
 use chock_audit::ebpf::Tracer;
 use chock_confine::identity::Identity;
-use chock_confine::sys;
 use chock_confine::{During, Layer, Result};
+use chock_confine::{sys, users};
 use chock_keeper::control::Control;
 use chock_keeper::launcher::{self, Launch};
 use chock_keeper::streams::Streams;
@@ -100,7 +100,8 @@ fn boot_and_serve() -> Result<Disk> {
 fn serve(control: &mut Control, tracer: Option<Tracer>) -> Result<Disk> {
     let mut setup = control.wait_for_setup()?;
     prepare(&mut setup)?;
-    let identity = Identity { inside: setup.plan.ids, outside: setup.plan.ids, privileged: true };
+    let others = setup.plan.user.is_some().then_some(users::OTHERS);
+    let identity = Identity { inside: setup.plan.ids, outside: setup.plan.ids, privileged: true, others };
     if !setup.has_one_call {
         agent::start(DISK)?;
     }

@@ -63,6 +63,17 @@ pub struct Shares {
     /// The owner that the guest sees on every file. The host kernel still judges access.
     pub uid: u32,
     pub gid: u32,
+    pub image: Option<ImageOwners>,
+    /// The shares that may be copies of those that a saved machine had. Their files are found again by name alone.
+    pub copied: Vec<usize>,
+}
+
+/// The owners and modes of an image's files, which on the host are all one user's.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct ImageOwners {
+    pub share: usize,
+    /// Each user, group and mode. The nanoseconds of a file's time of modification are its place in this list.
+    pub table: Vec<[u32; 3]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

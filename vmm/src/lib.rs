@@ -65,7 +65,7 @@ mod sys;
 mod virtio;
 mod vsock;
 
-pub use config::{Config, MAX_VCPUS, Needed, Share, Shares, Start};
+pub use config::{Config, ImageOwners, MAX_VCPUS, Needed, Share, Shares, Start};
 pub use error::{Error, Fault};
 pub use fs::{Change, Filter, View, news};
 pub use kvm::{IOCTLS, SAVING_IOCTLS, SAVING_SYSCALLS, SYSCALLS, probe};

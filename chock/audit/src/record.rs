@@ -41,6 +41,9 @@ pub struct Subject {
     /// The names of the variables that the call sets over the policy's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub variables: Vec<Text>,
+    /// The user that the call names, if it is not to run as the sandbox's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<Text>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<Text>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -82,6 +85,9 @@ pub enum Event {
         call: u32,
         args: Vec<Text>,
         directory: Text,
+        /// The user that it named, if it did not run as the sandbox's own.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        user: Option<Text>,
     },
     /// The approver was asked. `reason` says why it is not `allowed`.
     Approval {
@@ -115,6 +121,13 @@ pub enum Event {
     Restore {
         tag: String,
         memory: bool,
+    },
+    /// Copies of the sandbox were made, under the names in `args`. The log of each starts with the hash of this record.
+    Copies {
+        args: Vec<Text>,
+        /// The checkpoint that they are copies of.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        tag: Option<String>,
     },
     /// The user has added to the policy of a sandbox that runs.
     Grant {

@@ -56,7 +56,7 @@ fn one_of_each_kind() -> Vec<(Source, Event)> {
     let shell = FileAccess { resolved: Some("/usr/bin/dash".into()), args: vec!["sh".into()], ..file(b"/bin/sh", 0) };
     vec![
         (Source::Chock, start),
-        (Source::Chock, Event::Call { call: 1, args: vec!["sh".into()], directory: "/project".into() }),
+        (Source::Chock, Event::Call { call: 1, args: vec!["sh".into()], directory: "/project".into(), user: None }),
         (Source::Ebpf, Event::Exec(shell)),
         (Source::Ebpf, Event::Open(read(b"/home/user/.ssh/id_rsa", libc::ENOENT))),
         (Source::Ebpf, Event::Open(FileAccess { verdict: by_landlock, ..read(b"/srv", 0) })),
@@ -160,7 +160,7 @@ fn zeros_that_a_power_cut_left_are_cut_off() {
 fn a_log_is_continued_after_a_very_long_record() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for _ in 0..3 {
-        let call = Event::Call { call: 1, args: vec!["x".repeat(100_000).into()], directory: "/".into() };
+        let call = Event::Call { call: 1, args: vec!["x".repeat(100_000).into()], directory: "/".into(), user: None };
         LogWriter::open(file.path()).unwrap().append(Source::Chock, call).unwrap();
     }
     assert_eq!(read_chain(&fs::read_to_string(file.path()).unwrap()).unwrap().len(), 3);

@@ -23,7 +23,7 @@ use crate::publish::Listeners;
 use crate::secrets::{self, Secrets};
 use crate::shared::Shared;
 use crate::trust::{Trust, TrustFiles};
-use crate::{Answer, Error, Fault, Outside, Supervisor, session};
+use crate::{Answer, Certificates, Error, Fault, Outside, Supervisor, session};
 
 /// How long what the sandbox has already sent may take to go out, once it has ended.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(1);
@@ -40,6 +40,7 @@ type Admitted = (OwnedFd, OwnedSemaphorePermit);
 pub struct Broker {
     shared: Arc<Shared>,
     placeholders: Vec<(String, String)>,
+    certificates: Certificates,
     trust: Trust,
     free_places: Arc<Semaphore>,
     thread: Mutex<Option<Thread>>,
@@ -66,9 +67,9 @@ impl Broker {
         let mut setup = Setup::default();
         let mut trust = Trust::new(&network.ca_files)?;
         if !network.secrets.is_empty() {
-            secrets = Secrets::read(&network, supervisor.placeholder_seed())?;
+            secrets = Secrets::read(&network, supervisor.placeholder_seed(), supervisor.inherited_certificates())?;
             setup.authorities = trust.authorities()?;
-            trust.added.extend(secrets.authority.take());
+            trust.added.push(secrets.certificates.authority.clone().into());
         }
         if let Some(source) = &network.proxy_credentials {
             setup.proxy_login = Some(secrets::read_value("the proxy's credentials", source)?);
@@ -90,6 +91,7 @@ impl Broker {
         Ok(Self {
             shared: Arc::new(shared),
             placeholders: secrets.placeholders,
+            certificates: secrets.certificates,
             trust,
             free_places: Arc::new(Semaphore::new(MAX_STREAMS)),
             thread: Mutex::new(None),
@@ -99,6 +101,11 @@ impl Broker {
     /// Has `ask`, which may block, decide on what no rule lists. Deny rules and the checks on addresses still hold.
     pub fn ask_about_unlisted(&self, ask: impl Fn(&Destination) -> Answer + Send + Sync + 'static) {
         _ = self.shared.approval.set(Approval::new(Arc::new(ask)));
+    }
+
+    /// For the fork of a guest, whose processes go on trusting them.
+    pub fn certificates(&self) -> &Certificates {
+        &self.certificates
     }
 
     /// Each secret's variable, and the placeholder that the sandbox gets in it.

@@ -31,6 +31,7 @@ pub use broker::Broker;
 pub use decision::{Caller, Carried, Decision, Fault};
 pub use error::Error;
 pub use outside::{Outside, Pending, System};
+pub use secrets::Certificates;
 pub use supervisor::Supervisor;
 pub use trust::TrustFiles;
 pub use worker::inspect::Inspector;

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::task::Poll;
 use std::time::Duration;
 
-use crate::{Caller, Decision};
+use crate::{Caller, Certificates, Decision};
 
 pub trait Supervisor: Send + Sync {
     /// Writes a decision to the log, and returns whether it is there.
@@ -18,6 +18,11 @@ pub trait Supervisor: Send + Sync {
 
     /// What to derive the secrets' placeholders from, where a program may have stored them in a home directory that lasts.
     fn placeholder_seed(&self) -> Option<&str> {
+        None
+    }
+
+    /// The certificates that the sandbox's processes trust already, if it goes on from another's memory.
+    fn inherited_certificates(&self) -> Option<Certificates> {
         None
     }
 

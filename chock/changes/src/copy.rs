@@ -106,7 +106,7 @@ impl Copier<'_> {
 }
 
 /// A hole costs a sandbox nothing of its disk limit, so it must cost nothing in a copy.
-pub(crate) fn copy_with_holes(mut from: &File, mut to: &File) -> io::Result<()> {
+pub fn copy_with_holes(mut from: &File, mut to: &File) -> io::Result<()> {
     if rustix::fs::ioctl_ficlone(to, from).is_ok() {
         return Ok(());
     }

@@ -37,7 +37,7 @@ mod unpack;
 pub use apply::{Choice, History, Outcome, Recovery, Undone};
 pub use base_listing::{BaseListing, Progress, has_foreign_clock};
 use chock_common::Context as _;
-pub use copy::{Owner, copy_project};
+pub use copy::{Owner, copy_project, copy_with_holes};
 pub use error::{Aftermath, Error, Result};
 pub use export::{Mounter, Overlay, Workspace, carry_record, export, is_unchanged, record_copy};
 pub use flush::flush_tree;

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use chock_common::Context as _;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, XattrFlags};
 use rustix::io::Errno;
+use rustix::thread::CapabilitySet;
 
 use crate::base_listing::Stamp;
 use crate::copy::copy_with_holes;
@@ -34,7 +35,7 @@ pub struct Replicator {
 }
 
 /// Where in a directory each file was copied to, and the inode that it got there.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Copies {
     top: PathBuf,
     files: HashMap<Stamp, (PathBuf, u64)>,
@@ -186,7 +187,7 @@ impl Replica<'_> {
 }
 
 fn finish(status: &Status, directory: BorrowedFd, name: &[u8]) -> io::Result<()> {
-    if rustix::process::geteuid().is_root() {
+    if rustix::thread::capabilities(None)?.effective.contains(CapabilitySet::CHOWN) {
         Owner::of(status).take(directory, name)?;
     }
     rustix::fs::utimensat(directory, name, &status.times(), AtFlags::SYMLINK_NOFOLLOW)?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use chock_common::Context as _;
 use rustix::io::Errno;
@@ -24,7 +24,8 @@ enum Storage {
     Stream(File),
     /// In a workspace on this host, so that nothing is stored twice. `lower` is the project, beneath an overlay.
     Layers {
-        upper: OwnedFd,
+        /// The upper directory or the copy, after those that a fork has inherited.
+        uppers: Vec<OwnedFd>,
         lower: Option<OwnedFd>,
     },
 }
@@ -37,8 +38,8 @@ pub(crate) struct Located {
 pub(crate) enum Place {
     /// At this offset in the stream.
     Stream(u64),
-    /// At its own path in the upper directory or the copy.
-    Upper,
+    /// At its own path in the upper directory or the copy that has this number.
+    Upper(usize),
     /// At this path in the project, from which a renamed directory has taken it.
     Lower(RelativePath),
 }
@@ -53,8 +54,12 @@ pub(crate) enum Seen<'a> {
 
 impl ChangeSet {
     /// For entries that this process has listed.
-    pub(crate) fn in_layers(entries: BTreeMap<RelativePath, Located>, upper: OwnedFd, lower: Option<OwnedFd>) -> Self {
-        Self { storage: Storage::Layers { upper, lower }, entries }
+    pub(crate) fn in_layers(
+        entries: BTreeMap<RelativePath, Located>,
+        uppers: Vec<OwnedFd>,
+        lower: Option<OwnedFd>,
+    ) -> Self {
+        Self { storage: Storage::Layers { uppers, lower }, entries }
     }
 
     pub(crate) fn validate(mut file: File) -> Result<Self> {
@@ -124,21 +129,28 @@ impl ChangeSet {
         };
         let content = match (&self.storage, place) {
             (Storage::Stream(stream), &Place::Stream(offset)) => Content::InStream { stream, offset },
-            (Storage::Layers { upper, .. }, Place::Upper) => Content::in_layer(upper.as_fd(), path),
-            (Storage::Layers { lower: Some(lower), .. }, Place::Lower(path)) => Content::in_layer(lower.as_fd(), path),
-            _ => Content::Unreadable(Errno::NOENT),
+            _ => self
+                .in_layer(path)
+                .map_or(Content::Unreadable(Errno::NOENT), |(layer, path)| Content::in_layer(layer, path)),
         };
         content.take(*size)
     }
 
     /// The same for a reader that needs the file as it is now, with its present length.
     pub(crate) fn open(&self, path: &RelativePath) -> io::Result<File> {
-        match (&self.storage, self.entries.get(path).map(|located| &located.place)) {
-            (Storage::Layers { upper, .. }, Some(Place::Upper)) => crate::content::open_in_layer(upper.as_fd(), path),
-            (Storage::Layers { lower: Some(lower), .. }, Some(Place::Lower(path))) => {
-                crate::content::open_in_layer(lower.as_fd(), path)
-            }
-            _ => Err(io::Error::other("it is not in a workspace")),
+        let (layer, path) = self.in_layer(path).ok_or_else(|| io::Error::other("it is not in a workspace"))?;
+        crate::content::open_in_layer(layer, path)
+    }
+
+    fn in_layer(&self, path: &RelativePath) -> Option<(BorrowedFd<'_>, &RelativePath)> {
+        let (Storage::Layers { uppers, lower }, (path, located)) = (&self.storage, self.entries.get_key_value(path)?)
+        else {
+            return None;
+        };
+        match &located.place {
+            Place::Upper(number) => Some((uppers.get(*number)?.as_fd(), path)),
+            Place::Lower(path) => Some((lower.as_ref()?.as_fd(), path)),
+            Place::Stream(_) => None,
         }
     }
 }

@@ -3,7 +3,10 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use chock_policy::plan::Scratch;
 use chock_policy::plan::{Class, Content, Enforced, Ids, LimitReport, Limits, Node, Plan};
+use chock_policy::user::Account;
+use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::thread::CapabilitySet;
 
 use crate::cgroup::{Birth, Birthplace, Cgroup, Controller, Version};
@@ -11,6 +14,7 @@ use crate::process::{self, Child, Namespaces};
 use crate::procfs::{self, Proc};
 use crate::rlimits::Rlimits;
 use crate::seccomp::{CallOptions, Filter, Listener, Mark, Table};
+use crate::users::Users;
 use crate::{During, Layer, Result, identity, landlock, privileges, root, sys};
 
 pub const HOSTNAME: &str = "chock";
@@ -23,6 +27,10 @@ pub struct Profile {
     rlimits: Rlimits,
     landlock: landlock::Rules,
     pub filter: CallFilter,
+    /// Set once the keeper has made the namespace of a sandbox with all users.
+    pub users: Option<Users>,
+    is_on_host: bool,
+    has_read_only_proc: bool,
 }
 
 /// The calls' system call filter, and what it was compiled from.
@@ -50,12 +58,11 @@ impl CallFilter {
 
 /// Forks a call's PID 1, which must [`Profile::enter_namespaces`] next.
 /// With a `birthplace` the child may start in the sandbox's cgroup, and `body` is told whether it has.
-pub fn fork(birthplace: Option<Birthplace>, body: impl FnOnce(Birth) -> i32) -> Result<Child> {
-    let namespaces = Namespaces::CLONE_NEWUSER
-        | Namespaces::CLONE_NEWNS
-        | Namespaces::CLONE_NEWPID
-        | Namespaces::CLONE_NEWIPC
-        | Namespaces::CLONE_NEWUTS;
+pub fn fork(has_all_users: bool, birthplace: Option<Birthplace>, body: impl FnOnce(Birth) -> i32) -> Result<Child> {
+    // With all users, only the command enters the calls' user namespace, which therefore owns none of the others.
+    let user = if has_all_users { Namespaces::empty() } else { Namespaces::CLONE_NEWUSER };
+    let namespaces =
+        user | Namespaces::CLONE_NEWNS | Namespaces::CLONE_NEWPID | Namespaces::CLONE_NEWIPC | Namespaces::CLONE_NEWUTS;
     process::fork_into(namespaces, birthplace, body)
 }
 
@@ -77,7 +84,11 @@ impl Profile {
         // The rlimit on processes is one above the policy's, as it also counts the call's PID 1. Under a cgroup it is two
         // above, so that the cgroup's limit is met first: only a cgroup counts its refusals, which Chock then reports.
         let spare_processes = 1 + u64::from(cgroup.version(Controller::Pids).is_some());
-        let options = CallOptions { debug: plan.debug, refuse_set_id: writes_to_the_host(&plan.nodes) };
+        let options = CallOptions {
+            debug: plan.debug,
+            refuse_set_id: writes_to_the_host(&plan.nodes),
+            has_root: plan.user.is_some(),
+        };
         let mut rules = landlock::Rules::for_call(landlock, &plan.nodes, plan.debug);
         // A scope would keep each call from the others' processes and sockets. The namespaces still keep out all else.
         rules.has_scopes = !plan.shares_processes;
@@ -87,7 +98,28 @@ impl Profile {
             rlimits: Rlimits::new(&plan.limits, spare_processes)?,
             landlock: rules,
             filter: if likely.is_for(options, &reported) { likely } else { CallFilter::compile(options, reported)? },
+            users: None,
+            is_on_host: matches!(plan.scratch, Scratch::HostMemory { .. }),
+            has_read_only_proc: !plan.debug
+                && plan.nodes.iter().any(|node| matches!(node.content, Content::Image { .. })),
         })
+    }
+
+    /// For a keeper that has entered its root, and whose plan has this `owner`.
+    pub fn add_users(&mut self, owner: Account) -> Result<()> {
+        self.users = Some(Users::create(self.ids, owner, self.rlimits.processes)?);
+        Ok(())
+    }
+
+    /// A guest's file server gives every file of the host's to the user, whoever makes it.
+    fn may_change_ids(&self) -> bool {
+        !(self.is_on_host && self.refuses_set_id())
+    }
+
+    /// For a confined command: becomes `account`, or else the sandbox's own user.
+    pub fn become_user(&self, account: Option<&Account>) -> Result<()> {
+        let Some(users) = &self.users else { return Ok(()) };
+        users.switch(account.unwrap_or(&users.owner), self.may_change_ids())
     }
 
     /// Makes the rules for later calls those of a root that has grown to `nodes`.
@@ -117,12 +149,23 @@ impl Profile {
     }
 
     fn set_up_namespaces(&self, cgroup: &Cgroup, birth: Birth) -> Result<()> {
+        if self.users.is_some() {
+            // The kernel does this by itself only for a new user namespace.
+            mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
+                .during(Layer::Mounts, "detach from the keeper's mounts")?;
+        }
         procfs::mount_fresh()?;
-        let proc = Proc::open()?;
-        identity::map_self(&proc, self.ids, self.ids)?;
-        // This limit is the new namespace's own. It stands behind the filter.
-        proc.write("sys/user/max_user_namespaces", "0").during(Layer::Namespaces, "forbid nested user namespaces")?;
+        if self.users.is_none() {
+            let proc = Proc::open()?;
+            identity::map_self(&proc, self.ids, self.ids)?;
+            // This limit is the new namespace's own. It stands behind the filter.
+            proc.write("sys/user/max_user_namespaces", "0")
+                .during(Layer::Namespaces, "forbid nested user namespaces")?;
+        }
         procfs::mask(root::EMPTY_DIRECTORY)?;
+        if self.has_read_only_proc {
+            procfs::make_read_only()?;
+        }
         rustix::system::sethostname(HOSTNAME.as_bytes()).during(Layer::Namespaces, "set the host name")?;
         if birth == Birth::Outside {
             cgroup.join()?;
@@ -134,6 +177,9 @@ impl Profile {
     pub fn confine_command(&self) -> Result<Listener> {
         // The filter ignores any later change to this limit.
         crate::rlimits::forbid_core_dumps()?;
+        if let Some(users) = &self.users {
+            users.join(self.may_change_ids())?;
+        }
         self.landlock.enforce()?;
         self.filter.program.install_with_listener()
     }

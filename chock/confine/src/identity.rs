@@ -3,12 +3,14 @@
 use std::os::fd::OwnedFd;
 
 use chock_policy::plan::Ids;
+use chock_policy::user::ID_COUNT;
 use rustix::process::{DumpableBehavior, Gid, Signal, Uid, getegid, geteuid, set_dumpable_behavior};
 use rustix::thread::{CapabilitiesSecureBits, CapabilitySet, set_capabilities_secure_bits};
+use serde::{Deserialize, Serialize};
 
 use crate::process::{Namespaces, USER_NAMESPACE_REMEDY, fork};
 use crate::procfs::Proc;
-use crate::{During, Error, Layer, Result, sys};
+use crate::{During, Error, Layer, Result, sys, users};
 
 /// The id that root's sandboxes take. No distribution hands out ids from this part of the range.
 const RESERVED: u32 = 0x7000_c0c0;
@@ -27,7 +29,7 @@ const NEEDED_BY_ROOT: CapabilitySet = CapabilitySet::SYS_ADMIN
     .union(CapabilitySet::SETPCAP)
     .union(CapabilitySet::KILL);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     /// The ids that the calls see.
     pub inside: Ids,
@@ -35,6 +37,8 @@ pub struct Identity {
     pub outside: Ids,
     /// Whether set-up starts as real root, and gives that up.
     pub privileged: bool,
+    /// In a sandbox with [all users](crate::users): where their block of ids starts outside.
+    pub others: Option<Ids>,
 }
 
 /// The id outside this process's user namespace that `id` stands for.
@@ -61,20 +65,34 @@ impl Identity {
     pub fn of_this_process() -> Result<Self> {
         let own = Ids { uid: geteuid().as_raw(), gid: getegid().as_raw() };
         if own.uid != 0 {
-            return Ok(Self { inside: own, outside: own, privileged: false });
+            return Ok(Self { inside: own, outside: own, privileged: false, others: None });
         }
         let map = std::fs::read_to_string("/proc/self/uid_map").during(Layer::Identity, "read /proc/self/uid_map")?;
         // The root of a rootless container is an ordinary user to the kernel.
         if mapped(&map, 0).is_some_and(|outside| outside != 0) {
             require(CapabilitySet::SETFCAP)?;
-            return Ok(Self { inside: ORDINARY, outside: own, privileged: false });
+            return Ok(Self { inside: ORDINARY, outside: own, privileged: false, others: None });
         }
         require(NEEDED_BY_ROOT)?;
         let id = [RESERVED, NOBODY].into_iter().find(|id| mapped(&map, *id).is_some()).ok_or_else(|| {
             Error::new(Layer::Identity, "give up root", "this user namespace has no unprivileged id to change to")
                 .remedy(format!("map id {NOBODY} into the container, or start it as an ordinary user"))
         })?;
-        Ok(Self { inside: ORDINARY, outside: Ids { uid: id, gid: id }, privileged: true })
+        Ok(Self { inside: ORDINARY, outside: Ids { uid: id, gid: id }, privileged: true, others: None })
+    }
+
+    /// The same for a sandbox with a root and other users.
+    pub fn with_all_users(self) -> Result<Self> {
+        if !self.privileged {
+            return Ok(Self { others: Some(users::first_ids(self.outside.uid)?), ..self });
+        }
+        let map = std::fs::read_to_string("/proc/self/uid_map").during(Layer::Identity, "read /proc/self/uid_map")?;
+        if mapped(&map, users::OTHERS.uid + ID_COUNT).is_none() {
+            let cause = "this user namespace has no ids to spare";
+            return Err(Error::new(Layer::Identity, "give the sandbox a root and other users", cause)
+                .remedy("run chock as an ordinary user who has subordinate ids, or use `--driver microvm`"));
+        }
+        Ok(Self { others: Some(users::OTHERS), ..self })
     }
 
     /// Leaves root for the outside ids. Capabilities stay until a user namespace is entered, since some hosts let only

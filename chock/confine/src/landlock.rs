@@ -114,9 +114,7 @@ impl Rules {
                     continue;
                 }
                 Content::ReadOnly(_) | Content::Base(_) | Content::Sysfs => read(),
-                Content::Overlay { .. } | Content::Scratch { .. } | Content::Home(_)
-                    if !above_grants.contains(target.as_path()) =>
-                {
+                _ if content.is_own_and_writable() && !above_grants.contains(target.as_path()) => {
                     write() | AccessFs::ResolveUnix
                 }
                 // A real copy of the project.
@@ -125,12 +123,17 @@ impl Rules {
                 {
                     write() | AccessFs::ResolveUnix
                 }
-                Content::Overlay { .. } | Content::Scratch { .. } | Content::Home(_) | Content::Writable(_) => write(),
+                Content::Image { .. }
+                | Content::Fixed { .. }
+                | Content::Overlay { .. }
+                | Content::Scratch { .. }
+                | Content::Home(_)
+                | Content::Writable(_) => write(),
                 Content::Device { .. } | Content::Terminals => device(),
                 // A debugger writes to /proc/PID/mem.
                 Content::Proc if debug => AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::Truncate,
                 Content::Proc => AccessFs::ReadFile.into(),
-                Content::Link(_) | Content::Mask | Content::Reserve(_) => continue,
+                Content::Frame | Content::Link(_) | Content::Mask | Content::Reserve(_) => continue,
             };
             rules.paths.push((target.clone(), rights));
         }
@@ -157,6 +160,16 @@ impl Rules {
     /// The rules of the relay, which needs its namespace's network and no file.
     pub fn for_relay(version: Version) -> Self {
         Self { version, paths: Vec::new(), refuse_network: false, has_scopes: true }
+    }
+
+    /// The rules of the process that unpacks an image into its own root. It makes no device and runs nothing.
+    pub fn for_unpacking(version: Version) -> Self {
+        Self {
+            version,
+            paths: vec![("/".into(), write() & !AccessFs::Execute)],
+            refuse_network: true,
+            has_scopes: true,
+        }
     }
 
     /// Drops each rule that one above it covers. That also drops every path that a call could have moved.

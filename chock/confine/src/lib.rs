@@ -23,5 +23,7 @@ pub mod root;
 pub mod seccomp;
 pub mod signal_calls;
 pub mod sys;
+pub mod unpacking;
+pub mod users;
 
 pub use error::{During, Error, Layer, Result};

@@ -4,13 +4,18 @@ use crate::identity::{self, Identity};
 use crate::process::{self, Child, Namespaces, USER_NAMESPACE_REMEDY};
 use crate::procfs::Proc;
 use crate::root::{self, Entered, Layout};
-use crate::{During, Layer, Result, network};
+use crate::{During, Layer, Result, network, users};
 use std::os::fd::{AsFd, BorrowedFd};
 
 /// Forks the PID 1 of a new pid namespace, which must [`begin`] next. Everything in that namespace dies with it.
 pub fn fork(identity: Identity, body: impl FnOnce() -> i32) -> Result<Child> {
     // Root needs its privilege to map and mount, so its user namespace comes later.
-    let user = if identity.privileged { Namespaces::empty() } else { Namespaces::CLONE_NEWUSER };
+    let mut user = if identity.privileged { Namespaces::empty() } else { Namespaces::CLONE_NEWUSER };
+    if identity.others.is_some() && !identity.privileged {
+        // This process enters that namespace too, and so can measure the files of all its users.
+        users::enter(identity, &Proc::open()?)?;
+        user = Namespaces::empty();
+    }
     process::fork(user | Namespaces::CLONE_NEWNS | Namespaces::CLONE_NEWPID, body)
 }
 
@@ -23,7 +28,9 @@ pub fn begin(identity: Identity) -> Result<Begun> {
     process::die_with_parent()?;
     let proc = Proc::open()?;
     if !identity.privileged {
-        identity::map_self(&proc, identity.inside, identity.outside)?;
+        if identity.others.is_none() {
+            identity::map_self(&proc, identity.inside, identity.outside)?;
+        }
         network::leave_host()?;
     }
     Ok(Begun(proc))
@@ -37,17 +44,22 @@ impl Begun {
 
     /// The same, and afterwards the process has no network, and capabilities in its own user namespace only.
     pub fn enter(self, layout: Layout<'_>) -> Result<Entered> {
-        let Identity { inside, outside, privileged } = layout.identity;
+        let Identity { inside, outside, privileged, others } = layout.identity;
         let entered = root::enter(layout)?;
-        if privileged {
+        if !privileged {
+            return Ok(entered);
+        }
+        if others.is_some() {
+            users::enter(layout.identity, &Proc::open()?)?;
+        } else {
             layout.identity.leave_root()?;
             nix::sched::unshare(Namespaces::CLONE_NEWUSER)
                 .during(Layer::Namespaces, "create a user namespace")
                 .map_err(|error| error.remedy(USER_NAMESPACE_REMEDY))?;
             identity::map_self(&self.0, inside, outside)?;
-            process::die_with_parent()?;
-            network::leave_host()?;
         }
+        process::die_with_parent()?;
+        network::leave_host()?;
         Ok(entered)
     }
 }

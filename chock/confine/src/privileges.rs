@@ -13,9 +13,15 @@ pub fn drop_all() -> Result<()> {
 
 /// Closes every way in which this process or a descendant could gain a capability.
 pub fn forbid_gaining() -> Result<()> {
+    thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_ROOT | CapabilitiesSecureBits::NO_ROOT_LOCKED)
+        .during(Layer::Capabilities, "drop capabilities")?;
+    forbid_gaining_beyond(CapabilitySet::empty())
+}
+
+/// The same, except that root keeps those of `bound` that it has when it execs.
+pub(crate) fn forbid_gaining_beyond(bound: CapabilitySet) -> Result<()> {
     let forbid = || {
-        thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_ROOT | CapabilitiesSecureBits::NO_ROOT_LOCKED)?;
-        for bit in 0..u64::BITS {
+        for bit in (0..u64::BITS).filter(|bit| bound.bits() & 1 << bit == 0) {
             match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
                 // The kernel has no more capabilities than this.
                 Err(Errno::INVAL) if 1 << bit > CapabilitySet::CHECKPOINT_RESTORE.bits() => break,

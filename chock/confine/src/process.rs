@@ -62,6 +62,11 @@ pub fn die_with_parent() -> Result<()> {
 }
 
 impl Child {
+    #[cfg(test)]
+    pub(crate) fn of(pid: Pid) -> rustix::io::Result<Self> {
+        Ok(Self { pid, pidfd: rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())? })
+    }
+
     /// A child that has already ended needs no signal, so there is no error to report.
     pub fn signal(&self, signal: Signal) {
         _ = rustix::process::pidfd_send_signal(&self.pidfd, signal);

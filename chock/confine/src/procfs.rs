@@ -84,6 +84,12 @@ pub fn mask(empty: &str) -> Result<()> {
     Ok(())
 }
 
+/// For a root in which Landlock's right to write passes down to every mount.
+pub fn make_read_only() -> Result<()> {
+    sys::set_mount_attributes(Proc::open()?.0.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY, None, false)
+        .during(Layer::Mounts, "make /proc read-only")
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::fd::AsRawFd;

@@ -90,7 +90,8 @@ impl HeadStart {
     fn make(identity: Identity, outline: Outline) -> Result<Self> {
         let (outer, landlock) = (outer::begin(identity)?, landlock::Version::of_this_kernel()?);
         let reported = trace::reported(outline.trace, !identity.privileged);
-        Ok(Self { outer, landlock, likely_filter: CallFilter::compile(CallOptions::default(), reported)? })
+        let options = CallOptions { has_root: identity.others.is_some(), ..CallOptions::default() };
+        Ok(Self { outer, landlock, likely_filter: CallFilter::compile(options, reported)? })
     }
 }
 
@@ -127,8 +128,9 @@ impl<'a> Keeper<'a> {
         // SAFETY: this is a fresh fork. All that it goes on to use is in `keep`, and the rest belongs to the launcher's frames.
         unsafe { sys::close_all_except(&keep) }.during(Layer::Process, "close inherited descriptors")?;
 
-        let helps_renames = Renamer::is_needed(identity, &plan.nodes);
-        let profile = Profile::new(plan, landlock, cgroup, trace::reported(setup.trace, helps_renames), likely_filter)?;
+        let helps_renames = Renamer::is_needed(identity, plan);
+        let mut profile =
+            Profile::new(plan, landlock, cgroup, trace::reported(setup.trace, helps_renames), likely_filter)?;
         rlimits::raise_open_files()?;
         let is_on_host = matches!(plan.scratch, Scratch::HostMemory { .. });
         let layout = Layout {
@@ -138,9 +140,13 @@ impl<'a> Keeper<'a> {
             // A guest's shares carry no socket of the host's.
             seal: if is_on_host { seal_on_host(landlock) } else { Seal::Nothing },
             kept: plan.kept.as_deref(),
+            inherited: &plan.inherited,
             is_extensible: setup.takes_grants,
         };
         let Entered { mut unsealed, covers, writable } = outer.enter(layout)?;
+        if let Some(owner) = &plan.user {
+            profile.add_users(owner.clone())?;
+        }
         let amender = if is_on_host { Some(Amender::new(&plan.nodes, covers, identity)?) } else { None };
         let mut grants = None;
         if layout.is_extensible {

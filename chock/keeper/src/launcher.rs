@@ -19,7 +19,10 @@ use crate::{trace, watch};
 
 /// Runs a native sandbox to its end. Signals must be blocked; any that is sent ends the sandbox.
 pub fn run_native(link: &OwnedFd, outline: Outline) {
-    let on_host = || Ok(Launch { identity: Identity::of_this_process()?, tracer: None, host_changes: None });
+    let on_host = || {
+        let identity = Identity { others: outline.others, ..Identity::of_this_process()? };
+        Ok(Launch { identity, tracer: None, host_changes: None })
+    };
     // The eBPF tracer is told of the plan's hidden files before the keeper is forked.
     if outline.trace == Trace::Ebpf {
         let Some(mut control) = Control::over(link) else { return };
@@ -49,7 +52,7 @@ pub fn launch(control: &mut Control, setup: &Setup, launch: Launch<'_>) -> Resul
         _ => trace::load(setup.trace)?,
     };
     let _held = tracer.as_mut().map(|tracer| trace::refuse_hidden_files(tracer, &setup.plan)).transpose()?;
-    watch_over(Supervisor::Waiting(control, setup), setup.outline(), Launch { tracer, ..launch })
+    watch_over(Supervisor::Waiting(control, setup), setup.outline(launch.identity.others), Launch { tracer, ..launch })
 }
 
 fn watch_over(mut supervisor: Supervisor<'_>, outline: Outline, launch: Launch<'_>) -> Result<()> {

@@ -3,7 +3,7 @@
 use crate::network::{SecretFrom, Source};
 use crate::quantity::count;
 use crate::value::choose;
-use crate::{ApproveFor, BadValue, Boot, Context, Driver, Processes, Setting, Size, Trace, Workspace};
+use crate::{ApproveFor, BadValue, Boot, Context, Driver, Processes, Reference, Setting, Size, Trace, Workspace};
 
 /// An unknown key can be as long as its file.
 const MAX_SHOWN_NAME_BYTES: usize = 64;
@@ -86,8 +86,14 @@ pub static KEYS: &[Key] = &[
         |text, _| text.parse().map(Setting::Trace)),
     Key::new("boot", Shape::Choice(Boot::WORDS), "KIND", "Start a guest from a shared snapshot, or boot it",
         |text, _| text.parse().map(Setting::Boot)),
+    Key::new("image", Shape::Text, "REFERENCE", "Use this container image as the root, in place of the host's system",
+        |text, context| Reference::parse(text, context).map(Setting::Image)),
+    Key::new("user", Shape::Text, "USER[:GROUP]", "Run calls as this user of the sandbox, such as root",
+        |text, _| text.parse().map(Setting::User)),
     Key::new("project", Shape::Text, "DIR", "The directory to work on",
         |text, context| context.path(text).map(Setting::Project)),
+    Key::new("no-project", Shape::Switch, "BOOL", "Give the sandbox no project",
+        |text, _| switch(text).map(Setting::NoProject)),
     Key::new("name", Shape::Text, "NAME", "The sandbox's name",
         |text, _| text.parse().map(Setting::Name)),
     Key::new("workspace", Shape::Choice(Workspace::WORDS), "KIND", "How the throwaway copy of the project is made",

@@ -74,6 +74,11 @@ impl Settings {
         self.entries.extend(layer.entries);
     }
 
+    /// Drops the settings that `is_dropped` picks.
+    pub fn remove(&mut self, is_dropped: impl Fn(&Setting) -> bool) {
+        self.entries.retain(|entry| !is_dropped(&entry.setting));
+    }
+
     /// These settings with more on top, as `chock grant` adds them. A path that has both grants is writable.
     pub fn extended(&self, layer: Layer) -> Result<Self, Error> {
         let mut extended = self.clone();
@@ -105,6 +110,9 @@ impl Settings {
         }
         if let (true, Some((Workspace::Copy, origin))) = (self.in_place(), all!(self, Workspace).next_back()) {
             return Err(origin.error("a sandbox that works in place has no copy", "drop `in-place` or `workspace`"));
+        }
+        if let (true, Some((true, origin))) = (self.in_place(), all!(self, NoProject).next_back()) {
+            return Err(origin.error("there is no project to work on in place", "drop `in-place` or `no-project`"));
         }
         self.check_network()?;
         if self.driver().has_guest() {

@@ -4,10 +4,14 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::user::Account;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
-    /// Who the calls are, inside.
+    /// Who the calls are inside a sandbox that has one user. The keeper always has these ids.
     pub ids: Ids,
+    /// In a sandbox with all users: the one that calls run as unless they name another, and that owns the project.
+    pub user: Option<Account>,
     /// The private root. A node comes after any node above it.
     pub nodes: Vec<Node>,
     /// Files among the sources that the eBPF tracer refuses under any name.
@@ -18,12 +22,18 @@ pub struct Plan {
     pub shares_processes: bool,
     /// The directory in which the home directory and the changes to caches outlast the sandbox, if they do.
     pub kept: Option<PathBuf>,
+    /// In a native fork: what its ancestors had changed, the latest first. Each is laid out like the directory above `kept`.
+    pub inherited: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Ids {
     pub uid: u32,
     pub gid: u32,
+}
+
+impl Ids {
+    pub const ROOT: Self = Self { uid: 0, gid: 0 };
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +44,18 @@ pub struct Node {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Content {
+    /// The writable root that an image's layers make, topmost first. Its target is `/`, and it gets `directory` if it
+    /// lacks that.
+    Image {
+        layers: Vec<PathBuf>,
+        directory: PathBuf,
+    },
+    /// In an image: a read-only directory that holds only later nodes.
+    Frame,
+    /// In an image: one of its directories, as a mount that no call can move. It gets this mode if it is missing.
+    Fixed {
+        mode: u32,
+    },
     /// A read-only file of Chock's own making.
     File(Vec<u8>),
     Link(PathBuf),
@@ -94,6 +116,14 @@ pub enum Amendment {
 }
 
 impl Content {
+    /// Whether calls can change it, and nothing of the user's changes with it.
+    pub fn is_own_and_writable(&self) -> bool {
+        matches!(
+            self,
+            Self::Image { .. } | Self::Fixed { .. } | Self::Overlay { .. } | Self::Scratch { .. } | Self::Home(_)
+        )
+    }
+
     pub fn source(&self) -> Option<&Source> {
         match self {
             Self::Home(Some(source))

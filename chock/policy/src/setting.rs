@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use crate::network::{Allow, Pin, Port, ProxyUrl, RequestRule, Rule, Secret, SecretFrom, Source};
 use crate::{
-    ApproveFor, Approver, Boot, Cpus, Driver, Name, Pattern, Processes, Size, Timeout, Trace, Variable, Workspace,
+    ApproveFor, Approver, Boot, Cpus, Driver, Name, Pattern, Processes, Reference, Size, Timeout, Trace, User,
+    Variable, Workspace,
 };
 
 /// The value of one key, or of one item of a list. Paths are absolute.
@@ -14,7 +15,10 @@ pub enum Setting {
     Driver(Driver),
     Trace(Trace),
     Boot(Boot),
+    Image(Reference),
+    User(User),
     Project(PathBuf),
+    NoProject(bool),
     Name(Name),
     Workspace(Workspace),
     InPlace(bool),
@@ -60,12 +64,14 @@ impl fmt::Display for Setting {
             Self::Project(path) | Self::Read(path) | Self::Write(path) | Self::Device(path) | Self::Audit(path) => {
                 path.display().fmt(f)
             }
-            Self::InPlace(on) | Self::Toolchains(on) | Self::Debug(on) => on.fmt(f),
+            Self::NoProject(on) | Self::InPlace(on) | Self::Toolchains(on) | Self::Debug(on) => on.fmt(f),
             Self::Memory(size) | Self::Disk(size) => size.fmt(f),
             Self::Pids(count) | Self::Files(count) => count.fmt(f),
             Self::Driver(driver) => driver.fmt(f),
             Self::Trace(trace) => trace.fmt(f),
             Self::Boot(boot) => boot.fmt(f),
+            Self::Image(reference) => reference.fmt(f),
+            Self::User(user) => user.fmt(f),
             Self::Name(name) | Self::Home(name) => name.fmt(f),
             Self::Processes(processes) => processes.fmt(f),
             Self::ApproveFor(what) => what.fmt(f),

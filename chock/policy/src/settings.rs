@@ -4,8 +4,8 @@ use std::path::Path;
 
 use crate::plan::{Cap, Limits};
 use crate::{
-    ApproveFor, Boot, Cpus, Driver, Entry, Key, Name, Origin, Pattern, Processes, Setting, Size, Timeout, Trace,
-    Variable, Workspace,
+    ApproveFor, Boot, Cpus, Driver, Entry, Key, Name, Origin, Pattern, Processes, Reference, Setting, Size, Timeout,
+    Trace, User, Variable, Workspace,
 };
 
 /// A limit. One that was asked for must be enforced; a default holds where the host can enforce it.
@@ -72,6 +72,23 @@ impl Settings {
 
     pub fn project(&self) -> Option<(&Path, &Origin)> {
         all!(self, Project).next_back().map(|(path, origin)| (path.as_path(), origin))
+    }
+
+    pub fn has_no_project(&self) -> bool {
+        chosen(all!(self, NoProject)).unwrap_or(false)
+    }
+
+    pub fn image(&self) -> Option<(&Reference, &Origin)> {
+        all!(self, Image).next_back()
+    }
+
+    pub fn user(&self) -> Option<(&User, &Origin)> {
+        all!(self, User).next_back()
+    }
+
+    /// Whether the sandbox has a root and other users. Without that it has one ordinary user.
+    pub fn has_all_users(&self) -> bool {
+        self.image().is_some() || self.user().is_some()
     }
 
     pub fn name(&self) -> Option<&Name> {

@@ -105,6 +105,11 @@ impl Log {
         self.writer.seq()
     }
 
+    /// The hash of the last record.
+    pub fn head(&self) -> String {
+        self.writer.head().to_string()
+    }
+
     pub fn connections(&mut self) -> &mut Connections {
         &mut self.connections
     }

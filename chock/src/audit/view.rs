@@ -83,6 +83,7 @@ pub struct View {
     /// The other names of hidden files.
     links: BTreeSet<PathBuf>,
     credentials: Credentials,
+    has_image: bool,
 }
 
 /// What the host has at a path that a sandbox chose. The look never leaves the machine with that name.
@@ -124,6 +125,7 @@ impl View {
             hidden_by_default: workspace.hidden_by_default.clone(),
             links: workspace.links.others.clone(),
             credentials: Credentials::with(added).doing("read the `credential` globs")?,
+            has_image: policy.settings.image().is_some(),
         })
     }
 
@@ -142,11 +144,19 @@ impl View {
         path.ancestors().find_map(|above| self.mounts.get_key_value(above))
     }
 
+    /// Whether a call that names `path` means the image's file. In the user's home directory it may mean the host's.
+    fn is_in_image(&self, path: &Path) -> bool {
+        self.has_image
+            && self.holder(path).is_none()
+            && !self.home.user.as_ref().is_some_and(|home| path.starts_with(home))
+    }
+
     /// Whether the host's `path` may be out of sight. It makes no system call, so it can be asked of every record.
     pub fn may_hide(&self, path: &Path) -> bool {
         let is_shown = self.holder(path).is_some_and(|(_, mount)| mount.access.reaches_host() || mount.link.is_some());
         let hides_any = !self.hidden.is_empty() || !self.hidden_by_default.is_empty();
-        !is_shown || hides_any && (path.starts_with(&self.project) || self.links.contains(path))
+        !is_shown && !self.is_in_image(path)
+            || hides_any && (path.starts_with(&self.project) || self.links.contains(path))
     }
 
     /// Whether `path` is in a system directory or a toolchain, which the sandbox has without a grant.
@@ -221,6 +231,9 @@ impl View {
         let (access, rule) = match (hiding, self.holder(&path)) {
             (Some(rule), _) => (Access::Hidden, Some(rule)),
             (None, Some((target, mount))) => (mount.access, Some((target.display().to_string(), mount.origin.clone()))),
+            (None, None) if self.is_in_image(&path) => {
+                (Access::Private, Some(("/".into(), Origin::named("the image"))))
+            }
             (None, None) => (Access::Absent, None),
         };
         Ruling { path, access, rule }

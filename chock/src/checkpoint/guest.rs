@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use chock_common::Context as _;
@@ -15,19 +15,19 @@ use super::{CheckpointStore, Draft, sync_directory, write_durably};
 use crate::driver::KnownDisk;
 use crate::error::Result;
 
-const MAP: &str = "map";
-const MEMORY: &str = "memory";
+pub(super) const MAP: &str = "map";
+pub(super) const MEMORY: &str = "memory";
 
 /// The disk's length in bytes, and where the pages are.
 pub type Map = (u64, PageMap);
 
-fn write_checked(path: &Path, value: &impl Serialize) -> Result<()> {
+pub(super) fn write_checked(path: &Path, value: &impl Serialize) -> Result<()> {
     let body = postcard::to_stdvec(value).doing(format_args!("write {}", path.display()))?;
     write_durably(path, &[blake3::hash(&body).as_bytes(), &body[..]].concat())
 }
 
 /// It may read only the first part of what was written.
-fn parse_checked<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+pub(super) fn parse_checked<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
     let checked = bytes.split_first_chunk::<32>().filter(|(hash, body)| blake3::hash(body) == **hash);
     postcard::from_bytes(checked.ok_or_else(|| io::Error::other("a hash does not match"))?.1).map_err(io::Error::other)
 }
@@ -41,7 +41,7 @@ impl Draft {
 }
 
 impl CheckpointStore {
-    fn pages(&self) -> PathBuf {
+    pub(super) fn pages(&self) -> PathBuf {
         self.path.join(".pages")
     }
 
@@ -104,7 +104,12 @@ impl CheckpointStore {
         }
         let stored = self.tags()?.iter().map(|tag| Ok(self.map(tag)?.1)).collect::<Result<Vec<_>>>();
         let Ok(stored) = stored else { return Ok(()) };
+        // A fork has a link to the file until it has started, and from then on a lock, which lasts as long as its mapping.
+        let pages = self.pages_to_write()?;
+        if pages.metadata().is_ok_and(|status| status.nlink() > 1) || pages.try_lock().is_err() {
+            return Ok(());
+        }
         let used = stored.iter().chain(&in_use).flat_map(|map| [&map.memory, &map.disk]);
-        Ok(chock_vmm::free_unused(&self.pages_to_write()?, used).doing("free the pages of removed checkpoints")?)
+        Ok(chock_vmm::free_unused(&pages, used).doing("free the pages of removed checkpoints")?)
     }
 }

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `TAG/checkpoint.json` | the [`Manifest`] |
 //! | `TAG/layer/` | native: a copy of the sandbox's `layer/`, whose unchanged files are links to the last one's |
+//! | `TAG/frozen-ID` | native: once forks lie on it, `layer` is a link to these [frozen](crate::state::frozen) layers |
 //! | `TAG/map` | microvm: where its disk and its memory are in `.pages` |
 //! | `TAG/memory` | microvm: the rest of the machine, and the supervisor's side of it |
 //! | `.pages` | microvm: the pages of all checkpoints |
@@ -11,6 +12,7 @@
 //! | `.draft/` | what is being made or removed; it is renamed into place whole, and a crash leaves only this |
 
 mod guest;
+mod sharing;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -24,10 +26,11 @@ use chock_vmm::PageMap;
 use serde::{Deserialize, Serialize};
 
 pub use self::guest::Map;
+pub use self::sharing::Handover;
 use crate::error::{Error, Result};
 use crate::files::{read_versioned, remove_tree};
 use crate::home::create_private;
-use crate::state::Stored;
+use crate::state::{Stored, frozen};
 
 const FORMAT_VERSION: u32 = 1;
 const MANIFEST: &str = "checkpoint.json";
@@ -91,6 +94,7 @@ fn sync_directory(path: &Path) -> Result<()> {
 pub struct CheckpointStore {
     sandbox: Name,
     path: PathBuf,
+    state: PathBuf,
     /// The files of the last native checkpoint that this process made. The next one links to those that are unchanged.
     pub last_copies: Copies,
 }
@@ -102,6 +106,10 @@ pub struct Draft(PathBuf);
 impl Draft {
     pub fn layer(&self) -> PathBuf {
         self.0.join("layer")
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
     }
 }
 
@@ -116,11 +124,12 @@ impl CheckpointStore {
         Self {
             sandbox: stored.record.name.clone(),
             path: stored.path.join("checkpoints"),
+            state: stored.state_directory(),
             last_copies: Copies::default(),
         }
     }
 
-    fn directory(&self, tag: &Name) -> PathBuf {
+    pub fn directory(&self, tag: &Name) -> PathBuf {
         self.path.join(tag.as_str())
     }
 
@@ -223,6 +232,8 @@ impl CheckpointStore {
         let (directory, draft) = (self.expect(tag)?, self.draft()?);
         fs::rename(directory, &draft.0).doing(format_args!("remove checkpoint {tag}"))?;
         sync_directory(&self.path)?;
+        drop(draft);
+        frozen::remove_unclaimed(&self.state)?;
         self.free_pages(in_use)
     }
 }
@@ -234,7 +245,12 @@ mod tests {
     #[test]
     fn a_checkpoint_of_version_1_is_read() {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/checkpoint-v1");
-        let checkpoints = CheckpointStore { sandbox: "old".parse().unwrap(), path, last_copies: Copies::default() };
+        let checkpoints = CheckpointStore {
+            sandbox: "old".parse().unwrap(),
+            state: path.clone(),
+            path,
+            last_copies: Copies::default(),
+        };
         let all = checkpoints.list().unwrap();
         let listed: Vec<_> = all.iter().map(|it| (it.tag(), it.has_memory())).collect();
         assert_eq!(listed, [("files", false), ("guest", true)]);

@@ -85,6 +85,7 @@ fn describe(Question { sandbox, project, subject, .. }: &Question) -> String {
         None => text += &format!("run\n  {}\n", words(&subject.args)),
     }
     text.extend(subject.directory.iter().map(|directory| format!("in {directory}\n")));
+    text.extend(subject.user.iter().map(|user| format!("as {user}\n")));
     if !subject.variables.is_empty() {
         text += &format!("with the variables {}\n", words(&subject.variables));
     }

@@ -103,7 +103,7 @@ impl Caller {
             spelt != directory && Path::new(spelt).canonicalize().is_ok_and(|real| real == directory)
         };
         environment.extend(std::env::var_os("PWD").filter(is_other_name).map(|spelt| ("PWD".into(), spelt)));
-        Call { args, environment, directory: directory.into(), terminal: self.terminal }
+        Call { environment, terminal: self.terminal, ..Call::new(args, directory) }
     }
 
     /// The call's streams. This process relays a terminal itself, since only it is under that terminal's job control.

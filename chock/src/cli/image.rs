@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Image {
-    /// Build the guest kernel, unless it is in the cache already
+    /// Build the guest kernel, unless it is in the cache already; this makes no container image
     Build {
         /// A Linux source tree or tarball [default: Debian's linux-source-6.12]
         #[arg(long, value_name = "PATH")]

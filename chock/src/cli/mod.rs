@@ -9,6 +9,7 @@ mod diff;
 mod doctor;
 pub mod exposure;
 mod image;
+mod images;
 mod import;
 pub mod manuals;
 mod mcp;
@@ -67,6 +68,12 @@ enum Action {
     Checkpoint(persistent::Checkpoint),
     /// Take a sandbox back to a checkpoint
     Restore(persistent::Restore),
+    /// Make running copies of a sandbox or of a checkpoint
+    Fork(persistent::Fork),
+    /// Get a container image, or the latest of one
+    Pull(images::Pull),
+    /// List or remove container images
+    Images(images::Images),
     /// List sandboxes
     Ls(persistent::List),
     /// Remove sandboxes, with their logs
@@ -99,7 +106,7 @@ enum Action {
     Apply(apply::Apply),
     /// Take back the last apply
     Undo(undo::Undo),
-    /// Build the microVM's guest image
+    /// Build the microVM's guest kernel; this makes no container image
     #[command(subcommand)]
     Image(image::Image),
     /// Print a shell's completions for chock
@@ -124,6 +131,9 @@ impl Action {
             Self::Approve => approve::perform(),
             Self::Checkpoint(checkpoint) => checkpoint.perform(),
             Self::Restore(restore) => restore.perform(),
+            Self::Fork(fork) => fork.perform(),
+            Self::Pull(pull) => pull.perform(),
+            Self::Images(images) => images.perform(),
             Self::Ls(list) => list.perform(),
             Self::Rm(remove) => remove.perform(),
             Self::Prune(prune) => prune.perform(),
@@ -175,7 +185,7 @@ pub fn main() -> ExitCode {
             }
         }
     });
-    crate::driver::spawner::stop();
+    crate::spawner::stop();
     ExitCode::from(status.unwrap_or_else(|error| {
         say(error);
         REFUSED

@@ -20,7 +20,9 @@ pub struct Options {
 impl Options {
     /// Loads the policy, and tells the user what was left out of it.
     pub fn load(self) -> Result<Policy> {
-        self.builder.load().inspect(|policy| policy.warnings().iter().for_each(say))
+        let policy = self.builder.load()?;
+        policy.warnings().iter().for_each(say);
+        Ok(Policy { progress: chock_oci::Progress::Shown, ..policy })
     }
 }
 

@@ -9,9 +9,9 @@ use chock_confine::seccomp::Table;
 use chock_confine::{jail, outer};
 use chock_wire::packet;
 
-use super::launcher::Launcher;
-use super::spawner::{self, Role};
 use crate::error::Result;
+use crate::spawner::Launcher;
+use crate::spawner::{self, Role};
 
 /// The broker's jailed process. Its one descriptor is the socket to the supervisor.
 pub const WORKER: Role = Role { name: "broker", run: launch };

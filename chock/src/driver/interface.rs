@@ -6,14 +6,15 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use chock_confine::identity::Identity;
 use chock_policy::Settings;
 use chock_policy::plan::{LimitReport, Node, Plan};
 use chock_vmm::{Extents, PageMap, Saved};
 use chock_wire::Extension;
 
-use super::launcher::Launcher;
 use crate::error::{Error, Result};
 use crate::policy::Policy;
+use crate::spawner::Launcher;
 use crate::state::Stored;
 
 /// How long the inside may take to say that it is up.
@@ -46,6 +47,11 @@ pub trait Driver: Sync {
     /// The limits that the driver keeps from outside, which the keeper knows nothing of.
     fn limits(&self, settings: &Settings) -> Vec<LimitReport>;
 
+    /// Who the sandbox is to the host's kernel.
+    fn identity(&self, _settings: &Settings) -> Result<Identity> {
+        Ok(Identity::of_this_process()?)
+    }
+
     /// Starts what needs no plan, so that it gets ready while the plan is made. `link` is the inside's end.
     fn begin(&self, _policy: &Policy, _link: &OwnedFd) -> Result<Option<Launcher>> {
         Ok(None)
@@ -62,8 +68,16 @@ pub struct StartRequest<'a> {
     pub link: OwnedFd,
     /// What [`Driver::begin`] returned.
     pub begun: Option<Launcher>,
-    /// A file of pages and the machine to go on from, if this driver's [`Memory`] saved one.
-    pub saved: Option<(&'a File, &'a Saved)>,
+    pub saved: Option<SavedMachine<'a>>,
+}
+
+/// The machine to go on from, which this driver's [`Memory`] saved.
+#[derive(Clone, Copy)]
+pub struct SavedMachine<'a> {
+    pub pages: &'a File,
+    pub saved: &'a Saved,
+    /// Whether this sandbox saved it. A fork only reads its parent's pages.
+    pub is_own: bool,
 }
 
 pub struct Started {

@@ -11,20 +11,20 @@
 pub mod broker;
 mod fingerprint;
 mod interface;
-mod launcher;
 pub mod microvm;
 mod mounts;
 pub mod name_questions;
 mod native;
-pub mod spawner;
 
 use std::os::fd::OwnedFd;
 
 use chock_common::Context as _;
 
 pub use self::fingerprint::fingerprint;
-pub use self::interface::{Abilities, BOOT, Driver, KnownDisk, Machine, Memory, StartRequest, Started, scaled};
-use self::spawner::Role;
+pub use self::interface::{
+    Abilities, BOOT, Driver, KnownDisk, Machine, Memory, SavedMachine, StartRequest, Started, scaled,
+};
+use crate::spawner::{Launcher, Role};
 
 pub fn of(name: chock_policy::Driver) -> &'static dyn Driver {
     match name {
@@ -42,7 +42,7 @@ pub fn abilities(policy: &crate::Policy) -> Abilities {
 pub struct Begun {
     /// The socket on which the inside asks for its streams: the supervisor's end, and the inside's.
     pub link: (OwnedFd, OwnedFd),
-    pub launcher: Option<launcher::Launcher>,
+    pub launcher: Option<Launcher>,
 }
 
 pub fn begin(policy: &crate::Policy) -> crate::Result<Begun> {
@@ -50,5 +50,5 @@ pub fn begin(policy: &crate::Policy) -> crate::Result<Begun> {
     Ok(Begun { launcher: of(policy.settings.driver()).begin(policy, &link.1)?, link })
 }
 
-/// All that the spawner can fork.
+/// What the spawner forks for the drivers.
 pub const ROLES: &[Role] = &[native::KEEPER, mounts::BUILDER, microvm::MONITOR, broker::WORKER];

@@ -6,8 +6,8 @@ use chock_common::Context as _;
 use chock_keeper::grants::MountRequest;
 use chock_wire::packet;
 
-use super::spawner::{self, Role};
 use crate::error::Result;
+use crate::spawner::{self, Role};
 
 /// Its descriptors are the socket with its request, and the one on which it sends the mounts.
 pub const BUILDER: Role = Role { name: "mounts", run: launch };

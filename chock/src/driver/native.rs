@@ -4,18 +4,19 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::OnceLock;
 
 use chock_common::Context as _;
+use chock_confine::identity::Identity;
 use chock_keeper::grants::MountRequest;
 use chock_policy::Settings;
 use chock_policy::plan::{LimitReport, Node};
 use chock_wire::{Extension, Outline, link, packet};
 
 use super::interface::{Abilities, Driver, Machine, StartRequest, Started, limit};
-use super::launcher::Launcher;
 use super::mounts;
-use super::spawner::{self, Role};
 use crate::error::{Error, Result};
 use crate::home::create_private;
 use crate::policy::Policy;
+use crate::spawner::Launcher;
+use crate::spawner::{self, Role};
 
 /// Its descriptors are the link, on which the keeper asks the supervisor for streams, and a socket that has the outline.
 pub const KEEPER: Role = Role { name: "keeper", run: launch };
@@ -39,8 +40,14 @@ impl Driver for Native {
         vec![limit("disk", settings.disk().value.bytes(), "watched, approximate")]
     }
 
+    fn identity(&self, settings: &Settings) -> Result<Identity> {
+        let identity = Identity::of_this_process()?;
+        Ok(if settings.has_all_users() { identity.with_all_users()? } else { identity })
+    }
+
     fn begin(&self, policy: &Policy, link: &OwnedFd) -> Result<Option<Launcher>> {
-        let outline = Outline { trace: policy.settings.trace(), limits: policy.settings.limits(), has_disk_cap: true };
+        let (settings, others) = (&policy.settings, self.identity(&policy.settings)?.others);
+        let outline = Outline { trace: settings.trace(), limits: settings.limits(), has_disk_cap: true, others };
         let (ours, theirs) = packet::pair().doing("create a socket pair")?;
         packet::send_value(&ours, &outline, &[]).doing("pass the limits on")?;
         spawner::spawn(KEEPER, &[link.as_fd(), theirs.as_fd()]).map(Some)

@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use serde::de::DeserializeOwned;
 
-pub use self::remove::remove_tree;
+pub use self::remove::{REMOVER, remove_tree};
 
 /// Readers see the old content or the new, never a part, and so it is after a power cut.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {

@@ -4,10 +4,24 @@ use std::ffi::{CStr, CString};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use chock_common::Context as _;
 use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 use rustix::io::Errno;
+
+use crate::spawner::{Role, errand};
+
+/// Removes a tree that has files of a sandbox's other users.
+pub const REMOVER: Role = Role {
+    name: "remover",
+    run: |given| {
+        errand::serve(given, |(identity, path): (_, PathBuf), _| {
+            errand::become_all_users(identity)?;
+            Ok(remove_own(&path).doing_to("remove", path.display())?)
+        });
+    },
+};
 
 const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
@@ -44,6 +58,16 @@ fn remove_leaves(directory: &OwnedFd) -> io::Result<Vec<CString>> {
 
 /// Nothing may be running in the tree. It is no error if the path is not there.
 pub fn remove_tree(path: &Path) -> io::Result<()> {
+    match remove_own(path) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => match errand::for_all_users() {
+            Ok(Some(identity)) => errand::run(REMOVER, &(identity, path), &[]).map_err(io::Error::other),
+            _ => Err(error),
+        },
+        removed => removed,
+    }
+}
+
+fn remove_own(path: &Path) -> io::Result<()> {
     let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
         return Err(io::ErrorKind::InvalidInput.into());
     };

@@ -11,7 +11,7 @@ use super::toolchains::Toolchains;
 use crate::error::Result;
 use crate::root::Root;
 
-const SYSTEM_PATH: &[&str] = &["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+pub const SYSTEM_PATH: &[&str] = &["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
 /// The host's PATH in its own order, without the directories that the sandbox does not have.
 fn search_path(root: &Root, toolchains: &Toolchains) -> OsString {
@@ -42,21 +42,14 @@ pub fn chosen(variables: &[Variable]) -> Result<Vec<(OsString, OsString)>> {
     variables.iter().map(|variable| assign(variable, &Origin::flag("env"))).collect()
 }
 
-pub fn build(
-    chosen: Vec<(OsString, OsString)>,
-    root: &Root,
-    user: &User,
-    toolchains: Toolchains,
-) -> Vec<(OsString, OsString)> {
-    let mut variables: BTreeMap<&str, OsString> = [
+/// For a sandbox that has the host's system.
+pub fn build(root: &Root, user: &User, toolchains: Toolchains) -> BTreeMap<OsString, OsString> {
+    let usual = [
         ("PATH", search_path(root, &toolchains)),
         ("HOME", user.home.clone().into()),
-        ("USER", user.name.into()),
-        ("LOGNAME", user.name.into()),
+        ("USER", user.name.clone().into()),
+        ("LOGNAME", user.name.clone().into()),
         ("LANG", "C.UTF-8".into()),
-    ]
-    .into();
-    variables.extend(toolchains.variables);
-    let all = variables.into_iter().map(|(name, value)| (name.into(), value)).chain(chosen);
-    BTreeMap::from_iter(all).into_iter().collect()
+    ];
+    usual.into_iter().chain(toolchains.variables).map(|(name, value)| (name.into(), value)).collect()
 }

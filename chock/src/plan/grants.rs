@@ -16,6 +16,9 @@ use crate::policy::Policy;
 use crate::root::{Root, source};
 use crate::workspace::Setup;
 
+/// Where the empty directory goes that stands in for no project.
+const NO_PROJECT: &str = "/.chock/no-project";
+
 /// Whether a link here is the system's own, such as /lib on some distributions, or the way to the home directory. No sandbox
 /// could have made it.
 fn is_system_link(link: &Path) -> bool {
@@ -197,5 +200,10 @@ fn add_grants(root: &mut Root, policy: &Policy) -> Result<()> {
 
 pub fn add(root: &mut Root, policy: &Policy, layer: &Path) -> Result<Setup> {
     let origin = check_project(policy)?;
-    Setup::new(root, policy, layer, &origin, |root| add_grants(root, policy))
+    Setup::new(root, policy, layer, &origin, |root| {
+        if !policy.has_project() {
+            root.rename(&policy.project, NO_PROJECT);
+        }
+        add_grants(root, policy)
+    })
 }

@@ -4,6 +4,7 @@ mod addition;
 mod environment;
 mod etc;
 mod grants;
+mod image;
 mod links;
 mod network;
 mod reach;
@@ -13,13 +14,16 @@ mod toolchains;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use chock_confine::call::writes_to_the_host;
 use chock_confine::identity::Identity;
 use chock_policy::plan::{Class, Content, Node, Plan, Scratch};
+use chock_policy::user::Account;
 use chock_policy::{Origin, Processes};
 
 pub use self::addition::Addition;
 pub use self::environment::chosen as chosen_variables;
 pub use self::etc::is_packaged_setting;
+use crate::driver;
 use crate::error::Result;
 use crate::policy::Policy;
 use crate::root::{Root, source};
@@ -32,6 +36,9 @@ pub struct Resolved {
     pub root: Root,
     pub workspace: crate::workspace::Setup,
     pub environment: Vec<(OsString, OsString)>,
+    /// Where a call starts that names no absolute directory.
+    pub directory: PathBuf,
+    account: Option<Account>,
     layer: PathBuf,
     /// Where the home directory is inside.
     home: PathBuf,
@@ -49,23 +56,45 @@ impl Resolved {
     }
 
     fn with_variables(policy: &Policy, layer: &Path, variables: Vec<(OsString, OsString)>) -> Result<Self> {
-        let identity = Identity::of_this_process()?;
-        let user = system::User::new(policy.home.user.as_deref(), identity.inside);
+        let identity = driver::of(policy.settings.driver()).identity(&policy.settings)?;
+        let (user, has_image) = (system::User::new(policy, identity.inside)?, policy.settings.image().is_some());
         let mut root = Root::default();
-        system::add(&mut root, &user);
+        system::add(&mut root);
+        if !has_image {
+            system::add_host(&mut root, &user);
+        }
         let mut workspace = grants::add(&mut root, policy, layer)?;
-        let mut toolchains = toolchains::add(&mut root, policy, &user.home);
-        workspace.warnings.append(&mut toolchains.warnings);
-        workspace.add_git(&mut root, &policy.project, &user.home);
-        links::add(&mut root, policy);
+        let mut environment = if has_image {
+            image::add(&mut root, policy, &user, &mut workspace)?
+        } else {
+            let mut toolchains = toolchains::add(&mut root, policy, &user.home);
+            workspace.warnings.append(&mut toolchains.warnings);
+            workspace.add_git(&mut root, &policy.project, &user.home);
+            links::add(&mut root, policy);
+            environment::build(&root, &user, toolchains)
+        };
+        environment.extend(variables);
         root.drop_covered();
         reach::check(policy, &root)?;
-        let environment = environment::build(variables, &root, &user, toolchains);
+        if identity.others.is_some() && has_image && writes_to_the_host(&root.nodes()) {
+            workspace.warnings.push(
+                "this sandbox writes to the host, so its root cannot change users or owners, as apt and su need to; \
+                 `chock cp` takes files out without that, and `--driver microvm` has no such limit"
+                    .into(),
+            );
+        }
+        let directory = match &policy.image {
+            _ if policy.has_project() => policy.directory.clone(),
+            Some(image) => image::directory(image),
+            None => user.home.clone(),
+        };
         Ok(Self {
             identity,
             root,
             workspace,
-            environment,
+            environment: environment.into_iter().collect(),
+            directory,
+            account: user.account,
             layer: layer.into(),
             home: user.home,
             packaged_settings: None,
@@ -80,6 +109,9 @@ impl Resolved {
 
     /// A sandbox must start on a full disk too, so that its changes can be saved.
     pub fn add_packaged_settings(&mut self, policy: &Policy) {
+        if policy.settings.image().is_some() {
+            return;
+        }
         match etc::Mirror::open(&policy.home) {
             Ok(mirror) => self.packaged_settings = mirror,
             Err(error) => self.workspace.warnings.push(format!("some programs will miss their files in /etc: {error}")),
@@ -126,14 +158,18 @@ impl Resolved {
         if self.is_etc_complete {
             root.retain(|target, content| content.source().is_some() || !self.is_in_etc(target));
         }
+        if let Some(image) = &policy.image {
+            image::put_beneath(&mut root, image);
+        }
         root.nodes()
     }
 
     /// The plan for the native driver. The microvm driver derives its own from it.
     pub fn plan(&self, policy: &Policy) -> Plan {
-        let settings = &policy.settings;
+        let (settings, inherited) = (&policy.settings, policy.lineage.iter().flat_map(|lineage| &lineage.layers));
         Plan {
             ids: self.identity.inside,
+            user: self.account.clone(),
             nodes: self.nodes_of(&self.root, policy),
             withheld: self.workspace.withheld(policy),
             scratch: Scratch::HostMemory { bytes: settings.scratch().bytes() },
@@ -141,6 +177,21 @@ impl Resolved {
             debug: settings.debug(),
             shares_processes: settings.processes() == Processes::Shared,
             kept: policy.stays.then(|| state::kept_in(&self.layer)),
+            inherited: inherited.map(|id| state::frozen::layer(&policy.home.state, id)).collect(),
         }
+    }
+
+    /// The same with the paths in the sandbox's own directory made relative, so that a fork's equals its parent's.
+    pub fn portable_plan(&self, policy: &Policy) -> Plan {
+        let (mut plan, own) = (self.plan(policy), self.layer.parent().unwrap_or(&self.layer));
+        let shorten = |path: &mut PathBuf| *path = path.strip_prefix(own).unwrap_or(path).into();
+        plan.kept.iter_mut().for_each(shorten);
+        for Node { content, .. } in &mut plan.nodes {
+            if let Content::Overlay { layer, pinned, .. } = content {
+                layer.iter_mut().chain(pinned.as_mut().map(|pinned| &mut pinned.path)).for_each(shorten);
+            }
+            content.source_mut().map(|source| &mut source.path).into_iter().for_each(shorten);
+        }
+        plan
     }
 }

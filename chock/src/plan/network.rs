@@ -55,7 +55,7 @@ impl Resolved {
     }
 
     /// Returns the variables that lead to the files.
-    fn add_trust(&mut self, files: &TrustFiles, origin: &Origin) -> Vec<(String, String)> {
+    fn add_trust(&mut self, files: &TrustFiles, has_image: bool, origin: &Origin) -> Vec<(String, String)> {
         self.root.put(BUNDLE, Content::File(files.pem.clone()), origin);
         self.root.put(JAVA_BUNDLE, Content::File(files.java.clone()), origin);
         if !files.added.is_empty() || !self.has_the_hosts_bundles() {
@@ -65,9 +65,13 @@ impl Resolved {
                     self.root.clear(directory);
                 }
             }
-            for (places, bundle) in [(USUAL_BUNDLES, BUNDLE), (USUAL_JAVA_BUNDLES, JAVA_BUNDLE)] {
+            for (places, bundle, bytes) in
+                [(USUAL_BUNDLES, BUNDLE, &files.pem), (USUAL_JAVA_BUNDLES, JAVA_BUNDLE, &files.java)]
+            {
                 for place in places {
-                    self.root.put(place, Content::Link(bundle.into()), origin);
+                    // An image keeps what is put in it, and a later start may have no bundle for a link to lead to.
+                    let content = if has_image { Content::File(bytes.clone()) } else { Content::Link(bundle.into()) };
+                    self.root.put(place, content, origin);
                 }
             }
         }
@@ -88,13 +92,13 @@ impl Resolved {
         variables
     }
 
-    pub fn add_network(&mut self, broker: &Broker, trust: Option<&TrustFiles>) {
+    pub fn add_network(&mut self, broker: &Broker, trust: Option<&TrustFiles>, has_image: bool) {
         let origin = Origin::named("network");
         let resolver = format!("nameserver {}\n", chock_relay::GATEWAY.ip());
         self.root.put("/etc/resolv.conf", Content::File(resolver.into()), &origin);
         let mut variables = broker.placeholders().to_vec();
         if let Some(files) = trust {
-            variables.extend(self.add_trust(files, &origin));
+            variables.extend(self.add_trust(files, has_image, &origin));
         }
         self.root.drop_covered();
         // An executable that has been replaced since it started has no path to mount.

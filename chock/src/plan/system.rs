@@ -7,7 +7,10 @@ use std::path::{Path, PathBuf};
 use chock_confine::call::HOSTNAME;
 use chock_policy::Origin;
 use chock_policy::plan::{Class, Content, Ids};
+use chock_policy::user::Account;
 
+use crate::error::Result;
+use crate::policy::Policy;
 use crate::root::{Root, source};
 
 pub const DIRECTORIES: &[&str] = &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
@@ -42,25 +45,65 @@ const LINKS: &[(&str, &str)] = &[
     ("/dev/stdout", "/proc/self/fd/1"),
     ("/dev/stderr", "/proc/self/fd/2"),
     ("/dev/ptmx", "pts/ptmx"),
-    ("/etc/mtab", "/proc/self/mounts"),
 ];
 
-/// The one user inside.
+const NAME: &str = "chock";
+/// Its ids where the sandbox has all users.
+const ORDINARY: Ids = Ids { uid: 1000, gid: 1000 };
+const NOBODY: Ids = Ids { uid: 65_534, gid: 65_534 };
+
+/// The user that calls run as.
 #[derive(Debug)]
 pub struct User {
-    pub name: &'static str,
-    /// The host's path, so that toolchains beneath it are where they expect to be. It starts empty.
+    pub name: String,
+    /// Without an image it is the host's path, so that toolchains beneath it are where they expect to be. It starts empty.
     pub home: PathBuf,
     ids: Ids,
+    /// Set where the sandbox has other users too.
+    pub account: Option<Account>,
 }
 
 impl User {
-    pub fn new(host_home: Option<&Path>, ids: Ids) -> Self {
+    /// `ids` are those of the only user.
+    pub fn new(policy: &Policy, ids: Ids) -> Result<Self> {
+        if policy.settings.image().is_some() {
+            // A policy that is only explained does not have its image at hand.
+            let account = policy.image.as_ref().map_or_else(Account::root, |image| image.account.clone());
+            return Ok(Self {
+                name: account.name.clone(),
+                home: account.home.clone().into(),
+                ids: account.ids,
+                account: Some(account),
+            });
+        }
         let is_usable = |home: &&Path| {
             let is_system = DIRECTORIES.iter().chain(&["/dev", "/proc", "/etc"]).any(|system| home.starts_with(system));
             home.parent().is_some() && !is_system && home.to_str().is_some_and(|text| !text.contains([':', '\n']))
         };
-        Self { name: "chock", home: host_home.filter(is_usable).unwrap_or(Path::new("/home/chock")).into(), ids }
+        let home = policy.home.user.as_deref().filter(is_usable).unwrap_or(Path::new("/home/chock")).into();
+        let only = Self { name: NAME.into(), home, ids, account: None };
+        let Some((user, origin)) = policy.settings.user() else { return Ok(only) };
+        let [passwd, group] = Self { ids: ORDINARY, home: "/".into(), name: NAME.into(), account: None }.tables();
+        let account = user.resolve(&passwd, &group).map_err(|bad| bad.at(origin))?;
+        Ok(Self { name: account.name.clone(), ids: account.ids, account: Some(account), ..only })
+    }
+
+    /// `/etc/passwd` and `/etc/group` where there is no image.
+    fn tables(&self) -> [String; 2] {
+        let usual =
+            [("root", "root", Ids::ROOT), (NAME, NAME, if self.account.is_some() { ORDINARY } else { self.ids })];
+        let mut all = Vec::from_iter(usual.into_iter().chain([("nobody", "nogroup", NOBODY)]));
+        if all.iter().all(|(_, _, ids)| ids.uid != self.ids.uid) {
+            all.push((&self.name, &self.name, self.ids));
+        }
+        let user = |(name, _, Ids { uid, gid }): &(&str, &str, Ids)| {
+            let home = if *name == self.name { self.home.as_path() } else { Path::new("/nonexistent") };
+            format!("{name}:x:{uid}:{gid}::{}:/bin/sh\n", home.display())
+        };
+        [
+            all.iter().map(user).collect(),
+            all.iter().map(|(_, group, ids)| format!("{group}:x:{}:\n", ids.gid)).collect(),
+        ]
     }
 }
 
@@ -83,7 +126,8 @@ fn mirror(path: &Path) -> Option<Content> {
     (metadata.is_file() || metadata.is_dir()).then(|| Content::ReadOnly(source(real, Class::System)))
 }
 
-pub fn add(root: &mut Root, user: &User) {
+/// The host's programs and settings, and somewhere to write.
+pub fn add_host(root: &mut Root, user: &User) {
     let origin = Origin::named("system");
     let runtimes = fs::read_dir("/etc").into_iter().flatten().flatten().filter(|entry| {
         entry.file_name().to_str().is_some_and(|name| ETC_RUNTIMES.iter().any(|runtime| name.starts_with(runtime)))
@@ -94,24 +138,23 @@ pub fn add(root: &mut Root, user: &User) {
             root.put(path, content, &origin);
         }
     }
-
-    let User { name, home, ids: Ids { uid, gid } } = user;
-    let nobody = "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin";
-    for (file, text) in [
-        (
-            "passwd",
-            format!(
-                "root:x:0:0:root:/nonexistent:/bin/sh\n{name}:x:{uid}:{gid}::{}:/bin/sh\n{nobody}\n",
-                home.display()
-            ),
-        ),
-        ("group", format!("root:x:0:\n{name}:x:{gid}:\nnogroup:x:65534:\n")),
-        ("hostname", format!("{HOSTNAME}\n")),
-        ("hosts", format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n")),
-        ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".into()),
-    ] {
-        root.put(Path::new("/etc").join(file), Content::File(text.into()), &origin);
+    let [passwd, group] = user.tables();
+    let services = "passwd: files\ngroup: files\nhosts: files dns\n".into();
+    for (file, text) in [("/etc/passwd", passwd), ("/etc/group", group), ("/etc/nsswitch.conf", services)] {
+        root.put(file, Content::File(text.into()), &origin);
     }
+    root.put("/etc/mtab", Content::Link("/proc/self/mounts".into()), &origin);
+    root.put(&user.home, Content::Scratch { mode: 0o700 }, &origin);
+    for shared in ["/tmp", "/var/tmp"] {
+        root.put(shared, Content::Scratch { mode: 0o1777 }, &origin);
+    }
+}
+
+/// What an image gets too.
+pub fn add(root: &mut Root) {
+    let origin = Origin::named("system");
+    root.put("/etc/hostname", Content::File(format!("{HOSTNAME}\n").into()), &origin);
+    root.put("/etc/hosts", Content::File(format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n").into()), &origin);
     for (name, number) in DEVICES {
         let path = Path::new("/dev").join(name);
         root.put(path.clone(), Content::Device { source: path, number: Some(*number) }, &origin);
@@ -125,8 +168,5 @@ pub fn add(root: &mut Root, user: &User) {
         root.put(part, Content::Sysfs, &origin);
     }
     root.put(MASKED_IN_SYS, Content::Mask, &origin);
-    root.put(home, Content::Scratch { mode: 0o700 }, &origin);
-    for shared in ["/tmp", "/var/tmp", "/dev/shm"] {
-        root.put(shared, Content::Scratch { mode: 0o1777 }, &origin);
-    }
+    root.put("/dev/shm", Content::Scratch { mode: 0o1777 }, &origin);
 }

@@ -1,5 +1,6 @@
 //! Gathers a policy from the user's file, the project's file and the flags.
 
+mod lineage;
 mod restart;
 pub(crate) mod trust;
 mod typed;
@@ -10,13 +11,17 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use chock_common::Context as _;
+use chock_oci::{Digest, Progress};
+use chock_policy::user::Account;
 use chock_policy::{Context, HostSize, Layer, MAX_FILE_BYTES, Origin, Setting, Sources};
 use rustix::fs::OFlags;
 
+pub(crate) use self::lineage::{Lineage, Parent};
 use crate::error::Result;
-use crate::home::Home;
+use crate::home::{Home, create_private};
 
 pub(crate) const FILE_NAME: &str = "chock.toml";
 
@@ -25,9 +30,9 @@ pub(crate) const FILE_NAME: &str = "chock.toml";
 pub struct Policy {
     pub(crate) settings: chock_policy::Settings,
     pub(crate) home: Home,
-    /// The project's directory, with no link in its path.
+    /// The project's directory, with no link in its path. An empty one of Chock's stands in for none.
     pub(crate) project: PathBuf,
-    /// Where calls start.
+    /// Where calls start. It is empty if there is no project, and then the sandbox has a directory of its own for that.
     pub(crate) directory: PathBuf,
     /// The sandbox is for one call, so it makes nothing ready for a second.
     pub(crate) has_one_call: bool,
@@ -35,6 +40,27 @@ pub struct Policy {
     pub(crate) stays: bool,
     /// The `hide` patterns that only an untrusted file has.
     pub(crate) untrusted_hides: Vec<String>,
+    /// The image that the sandbox rests on for life, whatever its reference comes to stand for.
+    pub(crate) image_digest: Option<Digest>,
+    /// That image, once a sandbox is about to start on it.
+    pub(crate) image: Option<Arc<UnpackedImage>>,
+    /// Whether a pull is shown.
+    pub(crate) progress: Progress,
+    pub(crate) lineage: Option<Lineage>,
+}
+
+#[derive(Debug)]
+pub(crate) struct UnpackedImage {
+    pub described: chock_oci::Image,
+    /// Topmost first. A guest has one, whose files' owners are in `owners`.
+    pub layers: Vec<PathBuf>,
+    pub owners: Vec<[u32; 3]>,
+    pub account: Account,
+}
+
+/// What stands for the project of a sandbox that has none.
+pub(crate) fn no_project(state: &Path) -> PathBuf {
+    state.join("no-project")
 }
 
 /// Settings that act as the command line's flags do.
@@ -52,14 +78,37 @@ impl Policy {
 
     pub(crate) fn of_project(settings: chock_policy::Settings, home: Home, project: PathBuf) -> Self {
         Self {
-            directory: start_directory(&project),
+            directory: start_directory(&project, &home.state),
             project,
             settings,
             home,
             has_one_call: false,
             stays: false,
             untrusted_hides: Vec::new(),
+            image_digest: None,
+            image: None,
+            progress: Progress::Silent,
+            lineage: None,
         }
+    }
+
+    pub(crate) fn has_project(&self) -> bool {
+        self.project != no_project(&self.home.state)
+    }
+
+    /// What the secrets' placeholders come from, where a program may store one for longer than the sandbox runs.
+    pub(crate) fn placeholder_seed(&self) -> Option<String> {
+        let own = if self.stays { self.settings.name().map(ToString::to_string) } else { None };
+        let inherited = self.lineage.as_ref().and_then(|lineage| lineage.placeholder_seed.clone());
+        self.settings.home().map(ToString::to_string).or(inherited).or(own)
+    }
+
+    /// Sets a key as a flag would.
+    pub(crate) fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        let mut layer = Layer::default();
+        layer.set(key, value, &Context { home: None, directory: self.project.clone() }, Origin::flag(key))?;
+        self.settings.add(layer);
+        Ok(())
     }
 
     /// Reads a policy that [`Self::to_stored`] wrote. No other file has a say.
@@ -144,7 +193,10 @@ fn hides(layer: &Layer) -> impl Iterator<Item = String> {
 }
 
 /// Here, if that is in the project.
-pub(crate) fn start_directory(project: &Path) -> PathBuf {
+pub(crate) fn start_directory(project: &Path, state: &Path) -> PathBuf {
+    if project == no_project(state) {
+        return PathBuf::new();
+    }
     std::env::current_dir().ok().filter(|here| here.starts_with(project)).unwrap_or_else(|| project.into())
 }
 
@@ -191,7 +243,7 @@ impl PolicyBuilder {
         if let Some(named) = &self.file {
             let bytes = read_file(named, true).doing(format_args!("read the policy {}", named.display()))?;
             sources.trusted.push(parse(&here.join(named), &bytes)?);
-        } else {
+        } else if !sources.flags.entries().iter().any(|entry| entry.setting == Setting::NoProject(true)) {
             let named = sources.flags.project().or_else(|| sources.trusted.first()?.project());
             let path = named.map_or_else(|| find_project(&here, &home), crate::home::resolve).join(FILE_NAME);
             if let Some(bytes) = read_if_there(&path, false)
@@ -209,7 +261,13 @@ impl PolicyBuilder {
         let trusted_hides: HashSet<_> = sources.trusted.iter().chain([&sources.flags]).flat_map(hides).collect();
         let untrusted_hides = hides(&sources.untrusted).filter(|pattern| !trusted_hides.contains(pattern)).collect();
         let settings = chock_policy::Settings::merge(sources)?;
+        // Nobody means these two as a project, and an image has files of its own to work on.
+        let is_nowhere = here.parent().is_none() || home.user.as_ref().is_some_and(|user| user.starts_with(&here));
         let project = match settings.project() {
+            named if settings.has_no_project() || named.is_none() && is_nowhere && settings.image().is_some() => {
+                create_private(&no_project(&home.state))?;
+                no_project(&home.state)
+            }
             Some((path, origin)) => existing_directory(path, origin)?,
             None => existing_directory(&find_project(&here, &home), &Origin::named("the current directory"))?,
         };

@@ -21,6 +21,18 @@ impl PolicyBuilder {
         self.set("trace", tracer.to_string())
     }
 
+    /// The container image that is the sandbox's root. It is pulled if need be.
+    #[must_use]
+    pub fn image(self, reference: &str) -> Self {
+        self.set("image", reference)
+    }
+
+    /// The user that calls run as, such as `root`.
+    #[must_use]
+    pub fn user(self, user: &str) -> Self {
+        self.set("user", user)
+    }
+
     /// The directory to work on.
     #[must_use]
     pub fn project(self, directory: impl AsRef<Path>) -> Self {

@@ -121,8 +121,9 @@ impl CallStarter {
         let id = table.last_id + 1;
         // The record is in the file before the command can have done anything.
         let args = call.args.iter().map(|argument| argument.as_os_str().into()).collect();
-        self.log
-            .record_now(Source::Chock, Event::Call { call: id, args, directory: call.directory.as_os_str().into() })?;
+        let (directory, user) =
+            (call.directory.as_os_str().into(), call.user.as_ref().map(|user| user.to_string().into()));
+        self.log.record_now(Source::Chock, Event::Call { call: id, args, directory, user })?;
         active.notes = std::mem::take(&mut table.late_notes);
         table.active.insert(id, active);
         table.last_id = id;

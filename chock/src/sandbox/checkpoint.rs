@@ -6,7 +6,7 @@ use chock_common::{Context as _, lock};
 use chock_vmm::PageMap;
 
 use super::inside::Inside;
-use super::restoring::Restoring;
+use super::restoring::{Beginning, Restoring};
 use super::supervisor::Sandbox;
 use crate::checkpoint::{Checkpoint, CheckpointStore, Draft, parse_tag};
 use crate::driver::{self, Memory};
@@ -68,7 +68,7 @@ impl Sandbox {
         Ok((copies, notes))
     }
 
-    fn save_machine(&self, memory: &dyn Memory, checkpoints: &CheckpointStore, draft: &Draft) -> Result<()> {
+    pub(super) fn save_machine(&self, memory: &dyn Memory, checkpoints: &CheckpointStore, draft: &Draft) -> Result<()> {
         const STORING: &str = "store the guest's pages";
         // The disk must be of use by itself, for when the memory no longer is.
         memory.flush_files()?;
@@ -109,7 +109,7 @@ impl Sandbox {
         let stored = self.stored().clone();
         let mut restoring = Restoring::prepare(&self.spec, &stored, tag)?;
         restoring.start_from(self.inside.abandon());
-        self.inside = Inside::start(&self.spec, &stored, self.inside.log().clone(), Some(&restoring), None)?;
+        self.inside = Inside::start(&self.spec, &stored, self.inside.log().clone(), Beginning::Restore(&restoring))?;
         Ok(restoring.checkpoint)
     }
 }

@@ -47,13 +47,7 @@ pub struct CommandSpec {
 
 impl CommandSpec {
     pub fn new(program: &OsStr, directory: &Path) -> Self {
-        let call = chock_wire::Call {
-            args: vec![program.into()],
-            environment: vec![],
-            directory: directory.into(),
-            terminal: None,
-        };
-        Self { call, stdio: [None, None, None], timeout: None }
+        Self { call: chock_wire::Call::new(vec![program.into()], directory), stdio: [None, None, None], timeout: None }
     }
 
     pub fn on(self, sandbox: &Sandbox) -> Command<'_> {

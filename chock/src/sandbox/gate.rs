@@ -1,5 +1,6 @@
 //! The one way into a sandbox: a call starts only once it has been admitted here.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use chock_audit::{Source, Subject};
@@ -26,16 +27,20 @@ pub struct Gate {
     approver: Option<Approver>,
     is_asked_about_calls: bool,
     patience: Timeout,
+    has_all_users: bool,
+    /// Where a relative directory starts.
+    directory: PathBuf,
     stored: Stored,
     log: SharedLog,
     calls: Arc<Calls>,
 }
 
 impl Gate {
-    pub fn new(settings: &Settings, stored: Stored, log: SharedLog, calls: Arc<Calls>) -> Self {
+    pub fn new(settings: &Settings, directory: PathBuf, stored: Stored, log: SharedLog, calls: Arc<Calls>) -> Self {
         let approver = settings.approver().map(|(approver, _)| approver.clone());
         let is_asked_about_calls = approver.is_some() && settings.approve_for() == ApproveFor::All;
-        Self { approver, is_asked_about_calls, patience: settings.approval_timeout(), stored, log, calls }
+        let (patience, has_all_users) = (settings.approval_timeout(), settings.has_all_users());
+        Self { approver, is_asked_about_calls, patience, has_all_users, directory, stored, log, calls }
     }
 
     /// Where the questions go, if that is a prompt at which nobody is yet.
@@ -54,13 +59,21 @@ impl Gate {
         }
     }
 
-    pub fn admit(&self, call: Call, is_withdrawn: &dyn Fn() -> bool) -> Result<Admitted> {
+    pub fn admit(&self, mut call: Call, is_withdrawn: &dyn Fn() -> bool) -> Result<Admitted> {
+        call.directory =
+            if call.directory.is_empty() { self.directory.clone() } else { self.directory.join(&call.directory) }
+                .into();
+        if call.user.is_some() && !self.has_all_users {
+            let cause = "this sandbox has only one user; start one with `--user root`, or with `--image`";
+            return Err(Error::new(ErrorKind::Policy, cause));
+        }
         if self.is_asked_about_calls {
             self.calls.check_open()?;
             let subject = Subject {
                 args: call.args.iter().map(|argument| argument.as_os_str().into()).collect(),
                 directory: Some(call.directory.as_os_str().into()),
                 variables: call.environment.iter().map(|(name, _)| name.as_os_str().into()).collect(),
+                user: call.user.as_ref().map(|user| user.to_string().into()),
                 ..Subject::default()
             };
             let answer = self.ask(subject, &|| is_withdrawn() || self.calls.check_open().is_err());

@@ -21,7 +21,7 @@ use super::event_loop::EventLoop;
 use super::gate::Gate;
 use super::keeper::Keeper;
 use super::network::{Audience, Network, host_names_a_proxy};
-use super::restoring::Restoring;
+use super::restoring::Beginning;
 use super::saved::{SaveRequest, SupervisorState};
 use super::spec::Spec;
 use crate::audit::SharedLog;
@@ -46,17 +46,17 @@ fn start_machine(
     spec: &Spec,
     stored: &Stored,
     log: &SharedLog,
-    restoring: Option<&Restoring>,
-    begun: Option<Begun>,
+    beginning: Beginning<'_>,
 ) -> Result<(Session, Started, std::os::fd::OwnedFd)> {
     let Spec { policy, resolved, .. } = spec;
-    if let Some(restoring) = restoring {
+    let saved = beginning.memory().map(|(saved, _)| saved);
+    if let Beginning::Restore(restoring) = beginning {
         log.record_now(Source::Chock, restoring.event())?;
         restoring.put_in_place(spec, stored)?;
     }
     let workspace = Session::begin(&resolved.workspace, stored, policy.settings.disk().value.bytes())?;
-    let Begun { link: (link, inner_link), launcher } = begun.map_or_else(|| driver::begin(policy), Ok)?;
-    let saved = restoring.and_then(Restoring::memory).map(|(saved, _)| saved);
+    let Begun { link: (link, inner_link), launcher } =
+        if let Beginning::Afresh(Some(begun)) = beginning { begun } else { driver::begin(policy)? };
     let request =
         StartRequest { policy, plan: resolved.plan(policy), stored, link: inner_link, begun: launcher, saved };
     let started = driver::of(policy.settings.driver()).start(request)?;
@@ -90,6 +90,12 @@ fn start_event(policy: &Policy, stored: &Stored, mut enforced: Enforced, machine
     }
     let mut enforced = serde_json::to_value(enforced).doing("describe the sandbox")?;
     machine.describe(&mut enforced);
+    if let Some(image) = &policy.image {
+        enforced["image"] = image.described.digest.to_string().into();
+    }
+    if let Some(lineage) = &policy.lineage {
+        enforced["parent"] = serde_json::to_value(&lineage.parent).doing("describe the sandbox")?;
+    }
     Ok(Event::Start {
         sandbox: stored.record.name.to_string(),
         project: policy.project.as_path().into(),
@@ -103,22 +109,24 @@ fn start_event(policy: &Policy, stored: &Stored, mut enforced: Enforced, machine
 
 impl Inside {
     /// Returns once calls can start.
-    pub fn start(
-        spec: &Spec,
-        stored: &Stored,
-        log: SharedLog,
-        restoring: Option<&Restoring>,
-        begun: Option<Begun>,
-    ) -> Result<Self> {
+    pub fn start(spec: &Spec, stored: &Stored, log: SharedLog, beginning: Beginning<'_>) -> Result<Self> {
+        let saved_state = beginning.memory().map(|(_, state)| state);
         let (policy, settings) = (&spec.policy, &spec.policy.settings);
         let network = spec.network.as_ref().ok_or_else(|| Error::state("the sandbox has stopped"))?;
-        let (workspace, Started { machine, plan }, link) = start_machine(spec, stored, &log, restoring, begun)
-            .inspect_err(|error| _ = log.record_error(None, error))?;
+        let (workspace, Started { machine, plan }, link) =
+            start_machine(spec, stored, &log, beginning).inspect_err(|error| _ = log.record_error(None, error))?;
         let keeper = Arc::new(Keeper::new(machine)?);
         // Every call has a record before it, so numbers from here on cannot repeat one of an earlier life.
-        let last_id = log.lock().seq().try_into().doing("number the calls")?;
+        let earlier_calls = policy.lineage.as_ref().map_or(0, |lineage| lineage.earlier_calls);
+        let last_id = (earlier_calls + log.lock().seq()).try_into().doing("number the calls")?;
         let calls = Arc::new(Calls::new(Arc::clone(&keeper), last_id));
-        let gate = Arc::new(Gate::new(settings, stored.clone(), log.clone(), Arc::clone(&calls)));
+        let gate = Arc::new(Gate::new(
+            settings,
+            spec.resolved.directory.clone(),
+            stored.clone(),
+            log.clone(),
+            Arc::clone(&calls),
+        ));
         let grant_command = policy.stays.then(|| format!("chock grant {}", stored.record.name));
         network.report_to(Audience {
             tracer: settings.trace(),
@@ -134,7 +142,6 @@ impl Inside {
         let endings = Endings { settings: settings.clone(), has_own_disk, grant_command, log: log.clone() };
         let (mut event_loop, saves) = EventLoop::new(&starter, link, Arc::clone(network), endings);
 
-        let saved_state = restoring.and_then(Restoring::memory).map(|(_, state)| state);
         let built = match saved_state {
             Some(state) => event_loop.take_up(state, &starter, stored),
             None => event_loop.boot(|| setup(policy, plan, network, stored, &starter.workspace)),

@@ -13,7 +13,7 @@
 //! | [`saved`], [`event_loop`] | the thread that hears from the inside, and what a checkpoint keeps of it |
 //! | [`spec`], [`restoring`], [`inside`] | what an inside is built from, and building one |
 //! | [`supervisor`] | the public [`Sandbox`] |
-//! | [`command`], [`checkpoint`], [`grant`] | the rest of its methods |
+//! | [`command`], [`checkpoint`], [`fork`], [`grant`] | the rest of its methods |
 
 mod call;
 mod calls;
@@ -24,6 +24,7 @@ pub(crate) mod detached;
 mod edits;
 mod ending;
 mod event_loop;
+mod fork;
 mod gate;
 mod grant;
 mod inside;

@@ -10,7 +10,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use chock_audit::{FIRST_MARK, Source, Subject};
-use chock_broker::{Answer, Broker, Caller, Decision, Supervisor, System};
+use chock_broker::{Answer, Broker, Caller, Certificates, Decision, Supervisor, System};
 use chock_common::lock;
 use chock_policy::Trace;
 use chock_policy::network::{Destination, Host, Network as Rules};
@@ -57,8 +57,8 @@ struct SandboxLink {
     audience: Mutex<Option<Arc<Audience>>>,
     /// The first failure of the broker's worker.
     failure: OnceLock<Error>,
-    /// The name of the home directory, or of the sandbox that keeps its own.
-    lasting_home: Option<String>,
+    placeholder_seed: Option<String>,
+    inherited: Option<Certificates>,
 }
 
 impl SandboxLink {
@@ -89,7 +89,11 @@ impl Supervisor for SandboxLink {
     }
 
     fn placeholder_seed(&self) -> Option<&str> {
-        self.lasting_home.as_deref()
+        self.placeholder_seed.as_deref()
+    }
+
+    fn inherited_certificates(&self) -> Option<Certificates> {
+        self.inherited.clone()
     }
 
     fn start_worker(&self, control: OwnedFd) -> std::result::Result<Box<dyn Send + Sync>, String> {
@@ -154,7 +158,7 @@ pub fn host_names_a_proxy() -> bool {
 
 impl Network {
     /// Reads the secrets. The spawner has been forked long before, so no process of the sandbox inherits them.
-    pub fn open(policy: &Policy, resolved: &mut Resolved) -> Result<Self> {
+    pub fn open(policy: &Policy, resolved: &mut Resolved, inherited: Option<Certificates>) -> Result<Self> {
         let asks = policy.settings.approver().is_some();
         let rules = policy.settings.network();
         let setup = NetworkSetup {
@@ -162,9 +166,8 @@ impl Network {
             host_ports: host_ports(&rules),
             published: rules.publish.iter().map(|port| port.get()).collect(),
         };
-        let own_home = if policy.stays { policy.settings.name() } else { None };
-        let lasting_home = policy.settings.home().or(own_home).map(ToString::to_string);
-        let link = Arc::new(SandboxLink { lasting_home, ..SandboxLink::default() });
+        let link =
+            Arc::new(SandboxLink { placeholder_seed: policy.placeholder_seed(), inherited, ..SandboxLink::default() });
         let system = System { loads_modules: !chock_confine::sys::is_static() };
         let broker = Broker::new(rules, system, link.clone()).map_err(|error| Error::new(ErrorKind::Policy, error))?;
         let asking = Arc::new(Asking::default());
@@ -173,13 +176,19 @@ impl Network {
             broker.ask_about_unlisted(move |to| asking.ask(link.current().as_deref(), to));
         }
         // A network that is closed for good needs no authorities, and reading them takes longer than a whole start.
-        let trust = if setup.is_closed && !policy.stays && !broker.has_own_authorities() {
+        // An image has its own.
+        let has_image = policy.settings.image().is_some();
+        let trust = if (setup.is_closed && !policy.stays || has_image) && !broker.has_own_authorities() {
             None
         } else {
             Some(broker.trust_files())
         };
-        resolved.add_network(&broker, trust.as_ref());
+        resolved.add_network(&broker, trust.as_ref(), has_image);
         Ok(Self { broker, setup: Mutex::new(setup), link, asking })
+    }
+
+    pub fn certificates(&self) -> Certificates {
+        self.broker.certificates().clone()
     }
 
     pub fn setup(&self) -> NetworkSetup {

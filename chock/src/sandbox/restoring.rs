@@ -1,4 +1,4 @@
-//! A checkpoint on its way back into a sandbox.
+//! What an inside begins with: nothing, a checkpoint on its way back, or the memory of a fork's parent.
 
 use std::fs::File;
 
@@ -8,11 +8,31 @@ use chock_vmm::Saved;
 use super::saved::SupervisorState;
 use super::spec::Spec;
 use crate::checkpoint::{Checkpoint, CheckpointStore, Draft, Map, parse_tag};
-use crate::driver::{self, KnownDisk};
+use crate::driver::{self, Begun, KnownDisk, SavedMachine};
 use crate::error::Result;
 use crate::state::Stored;
 use crate::text::sample;
 use crate::workspace;
+
+pub enum Beginning<'a> {
+    /// With what has been started already.
+    Afresh(Option<Begun>),
+    Restore(&'a Restoring),
+    Fork(&'a (File, Saved, SupervisorState)),
+}
+
+impl<'a> Beginning<'a> {
+    /// What a guest goes on from, if it does not start afresh.
+    pub fn memory(&self) -> Option<(SavedMachine<'a>, &'a SupervisorState)> {
+        match *self {
+            Self::Restore(Restoring { files: Files::Disk { pages, .. }, memory: Some((saved, state)), .. }) => {
+                Some((SavedMachine { pages, saved, is_own: true }, state))
+            }
+            Self::Fork((pages, saved, state)) => Some((SavedMachine { pages, saved, is_own: false }, state)),
+            Self::Afresh(_) | Self::Restore(_) => None,
+        }
+    }
+}
 
 /// A checkpoint that has been read and made ready. Nothing of the sandbox has changed yet.
 pub struct Restoring {
@@ -65,14 +85,6 @@ impl Restoring {
 
     pub fn event(&self) -> Event {
         Event::Restore { tag: self.checkpoint.tag().into(), memory: self.checkpoint.has_memory() }
-    }
-
-    /// What a guest goes on from, if it does not start afresh.
-    pub fn memory(&self) -> Option<((&File, &Saved), &SupervisorState)> {
-        match (&self.files, &self.memory) {
-            (Files::Disk { pages, .. }, Some((saved, supervisor))) => Some(((pages, saved), supervisor)),
-            _ => None,
-        }
     }
 
     /// Nothing of the sandbox may run.

@@ -3,6 +3,9 @@
 use std::fs::File;
 use std::sync::Arc;
 
+use chock_broker::Certificates;
+use chock_wire::NetworkSetup;
+
 use super::network::Network;
 use crate::audit::{Log, SharedLog};
 use crate::error::Result;
@@ -22,8 +25,8 @@ pub struct Spec {
 }
 
 impl Spec {
-    pub fn new(policy: &Policy, mut resolved: Resolved) -> Result<Self> {
-        let network = Some(Arc::new(Network::open(policy, &mut resolved)?));
+    pub fn new(policy: &Policy, mut resolved: Resolved, inherited: Option<Certificates>) -> Result<Self> {
+        let network = Some(Arc::new(Network::open(policy, &mut resolved, inherited)?));
         resolved.add_packaged_settings(policy);
         let home =
             policy.settings.home().map(|name| NamedHome::new(&policy.home, name).take_into_use(resolved.identity));
@@ -36,8 +39,20 @@ impl Spec {
 
     /// A guest's memory holds the plan that it was built from, and must never come back under another.
     pub fn fingerprint(&self) -> Result<[u8; 32]> {
-        let network = self.network.as_ref().map(|network| network.setup());
-        crate::driver::fingerprint(&(self.resolved.plan(&self.policy), network, self.policy.settings.trace()))
+        self.fingerprint_with(&self.network.as_ref().map(|network| network.setup()).unwrap_or_default())
+    }
+
+    /// The same for a guest whose relay was set up as `network` says.
+    pub fn fingerprint_with(&self, network: &NetworkSetup) -> Result<[u8; 32]> {
+        crate::driver::fingerprint(&(self.resolved.portable_plan(&self.policy), network, self.policy.settings.trace()))
+    }
+
+    /// A note on what forks do not get a copy of, and can all change.
+    pub fn shared_with_forks(&self) -> Option<String> {
+        let settings = &self.policy.settings;
+        let grants = settings.writes().map(|(path, _)| path.display().to_string());
+        let shared = sample(grants.chain(settings.home().map(|name| format!("the home {name}"))));
+        (!shared.is_empty()).then(|| format!("the forks and their parent all write to the same {shared}"))
     }
 
     /// Notes on what calls can change that no checkpoint covers.
@@ -57,6 +72,11 @@ impl Spec {
 
     /// The directories whose files end with the inside.
     pub fn passing_directories(&self) -> &'static str {
-        if self.policy.stays || self.policy.settings.home().is_some() { "/tmp" } else { "/tmp or the home directory" }
+        match (self.policy.settings.image(), self.policy.stays) {
+            (Some(_), true) => "/dev/shm",
+            (Some(_), false) => "the image's files",
+            (None, stays) if stays || self.policy.settings.home().is_some() => "/tmp",
+            (None, _) => "/tmp or the home directory",
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use chock_audit::{Event, Source};
@@ -14,13 +14,15 @@ use super::call::Running;
 use super::calls::{CallOptions, Cause};
 use super::gate::{Admitted, Gate};
 use super::inside::Inside;
-use super::restoring::Restoring;
+use super::restoring::{Beginning, Restoring};
 use super::spec::Spec;
 use crate::changes::Changes;
-use crate::checkpoint::CheckpointStore;
+use crate::checkpoint::{CheckpointStore, Handover};
 use crate::driver;
 use crate::error::{Error, Result};
 use crate::events::Events;
+use crate::fork::Trust;
+use crate::images;
 use crate::plan::Resolved;
 use crate::policy::Policy;
 use crate::retention;
@@ -55,15 +57,16 @@ impl Sandbox {
     }
 
     pub(crate) fn create(policy: &Policy, persistent: bool) -> Result<Self> {
-        let policy = &Policy { stays: persistent, ..policy.clone() };
+        let policy = Policy { stays: persistent, ..policy.clone() };
         let name: Name = policy.settings.name().cloned().map_or_else(state::fresh_name, Ok)?;
         // If this fails, it is tried again once there is a log to say so.
-        let begun = driver::begin(policy).ok();
+        let begun = driver::begin(&policy).ok();
+        let (ref policy, _images) = images::prepare(policy)?;
         let resolved = Resolved::new(policy, &state::layer_in(&state::sandboxes(&policy.home).join(name.as_str())))?;
-        let spec = Spec::new(policy, resolved)?;
+        let spec = Spec::new(policy, resolved, None)?;
         tracing::debug!("the plan is made");
         let (stored, lock) = Stored::create(policy, name, persistent)?;
-        match spec.open_log(&stored).and_then(|log| Inside::start(&spec, &stored, log, None, begun)) {
+        match spec.open_log(&stored).and_then(|log| Inside::start(&spec, &stored, log, Beginning::Afresh(begun))) {
             Ok(inside) => Ok(Self::assemble(inside, spec, stored, lock)),
             Err(error) => {
                 // No call ran, so there is nothing to keep but the log, which is sealed as the spec goes.
@@ -77,15 +80,26 @@ impl Sandbox {
     /// Starts a sandbox again, with the changes that it holds or from a checkpoint. If it fails, they are still there,
     /// and so is its policy.
     pub(crate) fn resume(policy: &Policy, stored: &mut Stored, tag: Option<&str>) -> Result<Self> {
-        let (policy, lock) = (&Policy { stays: true, ..policy.clone() }, stored.lock()?);
-        let resolved = Resolved::new(policy, &stored.layer())?;
-        stored.check_renewal(policy)?;
-        let mut spec = Spec::new(policy, resolved)?;
+        let (policy, lock) = (stored.own(Policy { stays: true, ..policy.clone() }), stored.lock()?);
+        stored.check_renewal(&policy)?;
+        let (ref policy, _images) = images::prepare(policy)?;
+        let (resolved, handover) = (Resolved::new(policy, &stored.layer())?, Handover::of(stored));
+        let trust = handover.trust::<Trust>();
+        let mut spec = Spec::new(policy, resolved, trust.as_ref().map(|trust| trust.certificates.clone()))?;
+        let mut inherited = None;
+        if let Some(trust) = trust {
+            inherited = handover.open(&spec.fingerprint_with(&trust.network)?)?;
+            handover.remove()?;
+            let note = "the policy, the host or its files have changed since the guest was saved, so the fork has only its files";
+            spec.resolved.workspace.warnings.extend(inherited.is_none().then(|| note.into()));
+        }
         spec.resolved.workspace.warnings.extend(recover(stored));
         let tag = tag.map(String::from).or_else(|| CheckpointStore::of(stored).unfinished_restore());
         let restoring = tag.map(|tag| Restoring::prepare(&spec, stored, &tag)).transpose()?;
         spec.resolved.workspace.warnings.extend(restoring.iter().flat_map(|it| it.checkpoint.notes.clone()));
-        let inside = Inside::start(&spec, stored, spec.open_log(stored)?, restoring.as_ref(), None)?;
+        let beginning = restoring.as_ref().map(Beginning::Restore).or(inherited.as_ref().map(Beginning::Fork));
+        let inside =
+            Inside::start(&spec, stored, spec.open_log(stored)?, beginning.unwrap_or(Beginning::Afresh(None)))?;
         let sandbox = Self::assemble(inside, spec, stored.clone(), lock);
         stored.renew(policy, &sandbox.lock)?;
         Ok(sandbox)
@@ -131,6 +145,21 @@ impl Sandbox {
         Events::follow(self.stored())
     }
 
+    /// Where calls start.
+    pub(crate) fn directory(&self) -> &Path {
+        &self.spec.resolved.directory
+    }
+
+    /// Bash, which models and people write for, if the sandbox has it.
+    pub(crate) fn shell(&self) -> &'static str {
+        let has_bash = |root: &Path| ["bin/bash", "usr/bin/bash"].iter().any(|path| root.join(path).exists());
+        let found = match &self.spec.policy.image {
+            Some(image) => image.layers.iter().any(|layer| has_bash(layer)),
+            None => has_bash("/".as_ref()),
+        };
+        if found { "/bin/bash" } else { "/bin/sh" }
+    }
+
     pub(crate) fn gate(&self) -> Arc<Gate> {
         Arc::clone(&self.inside.gate)
     }
@@ -138,8 +167,12 @@ impl Sandbox {
     /// Starts a call. Its own variables go over the policy's.
     pub(crate) fn call(&self, mut admitted: Admitted, stdio: [Option<File>; 3]) -> Result<Running> {
         let call = &mut admitted.call;
-        let all: std::collections::BTreeMap<_, _> =
-            self.spec.resolved.environment.iter().cloned().chain(call.environment.drain(..)).collect();
+        let mut all: std::collections::BTreeMap<_, _> = self.spec.resolved.environment.iter().cloned().collect();
+        if call.user.is_some() {
+            // The call gets those of its own user inside.
+            all.retain(|name, _| !["HOME", "USER", "LOGNAME"].iter().any(|own| name == own));
+        }
+        all.extend(call.environment.drain(..));
         call.environment = all.into_iter().collect();
         if !self.spec.policy.has_one_call {
             let notes = self.workspace().follow_host(&|args, directory| self.run_own_call(args, directory));
@@ -151,7 +184,7 @@ impl Sandbox {
     /// Runs a command that Chock wrote itself, so the approver is not asked. Returns its exit status.
     fn run_own_call(&self, args: Vec<OsString>, directory: PathBuf) -> Result<u8> {
         let environment = self.spec.resolved.environment.clone();
-        let call = Call { args, environment, directory: directory.into(), terminal: None };
+        let call = Call { environment, ..Call::new(args, directory) };
         // A call takes the notes that have gathered, and these are meant for the user's next one.
         let waiting = self.late_notes();
         let started = self.inside.starter.start(Admitted { call, options: CallOptions::default() }, [None, None, None]);
@@ -210,10 +243,11 @@ impl Sandbox {
         let stored = &self.stored;
         self.add_late_notes(recover(stored));
         let checkpoints = CheckpointStore::of(stored);
-        let has_checkpoints = !checkpoints.is_empty();
-        match self.workspace().end(has_checkpoints) {
+        // A fork that has undone what it inherited has no changes, and only its own layer says so.
+        let is_kept = !checkpoints.is_empty() || stored.record.lineage.is_some();
+        match self.workspace().end(is_kept) {
             Some(summary) => self.add_late_notes([summary]),
-            None if !has_checkpoints => workspace::discard(stored, &self.lock)?,
+            None if !is_kept => workspace::discard(stored, &self.lock)?,
             None => {}
         }
         _ = checkpoints.free_pages(Vec::new());

@@ -98,7 +98,8 @@ impl Stored {
         let before = self.load_policy(policy.home.clone())?;
         let (old, new) = (before.settings.to_json(), policy.settings.to_json());
         let has_disk = self.disk().exists();
-        let fixed = ["driver", "workspace", "in-place", "audit"].into_iter().chain(has_disk.then_some("disk"));
+        let fixed =
+            ["driver", "workspace", "in-place", "audit", "image", "user"].into_iter().chain(has_disk.then_some("disk"));
         let moved = (before.project != policy.project).then(|| ("project", before.project.display().to_string()));
         if let Some((key, value)) =
             fixed.filter(|key| old[key] != new[key]).map(|key| (key, old[key].to_string())).chain(moved).next()
@@ -180,6 +181,7 @@ impl Stored {
         for entry in fs::read_dir(&doomed).doing(&removing)? {
             remove_tree(&entry.doing(&removing)?.path()).doing(&removing)?;
         }
-        Ok(Index::track(self.parent(), || remove_tree(&doomed), |_, _| Ok(())).doing(removing)?)
+        Index::track(self.parent(), || remove_tree(&doomed), |_, _| Ok(())).doing(removing)?;
+        super::frozen::remove_unclaimed(&self.state_directory())
     }
 }

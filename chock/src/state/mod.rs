@@ -7,14 +7,16 @@
 //! | `audit.jsonl` | the log, unless the policy puts it elsewhere |
 //! | `seals.jsonl` | where the log was sealed |
 //! | `workspace.json`, `layer/`, `changes/` | the copy of the project: see [`crate::workspace`] |
-//! | `layer/kept/` | native, in a sandbox that stays: its home directory, and its changes to caches |
+//! | `layer/kept/` | native, in a sandbox that stays: its home directory, and its changes to caches and its image |
 //! | `disk` | microvm: the scratch disk, which the host never mounts or parses |
 //! | `checkpoints/` | see [`crate::checkpoint`] |
+//! | `frozen-ID`, `handover/` | a fork: its claim on [frozen] layers; the guest that its first start goes on from |
 //! | `control` | the socket of a sandbox that stays |
 //! | `output/` | what its detached calls wrote |
 //!
 //! The supervisor holds a lock on the directory for as long as the sandbox runs.
 
+pub mod frozen;
 mod homes;
 mod index;
 mod lifecycle;
@@ -37,9 +39,10 @@ pub use self::lifecycle::{Life, clear_doomed, remove_unrecorded};
 use crate::error::{Error, Result};
 use crate::files::{read_versioned, remove_tree, write_unflushed};
 use crate::home::{Home, create_private};
-use crate::policy::Policy;
+use crate::policy::{self, Lineage, Policy};
 
-const FORMAT_VERSION: u32 = 1;
+/// From version 2 on, a sandbox may rest on an image or on frozen layers, and cannot start without them.
+const FORMAT_VERSION: u32 = 2;
 const RECORD: &str = "sandbox.json";
 const POLICY: &str = "policy.toml";
 const LOG: &str = "audit.jsonl";
@@ -61,6 +64,13 @@ pub struct Record {
     /// The `hide` patterns that came from an untrusted file, which the stored policy does not show.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub untrusted_hides: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<chock_oci::Digest>,
+    /// Whether its files may belong to a root and other users.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_all_users: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lineage: Option<Lineage>,
 }
 
 #[derive(Clone, Debug)]
@@ -128,6 +138,9 @@ impl Stored {
             persistent,
             audit: policy.settings.audit().map(|(path, _)| path.into()),
             untrusted_hides: policy.untrusted_hides.clone(),
+            image: policy.image_digest.clone(),
+            has_all_users: policy.settings.has_all_users(),
+            lineage: policy.lineage.clone(),
         };
         let stored = Self { path, record };
         let write = || -> Result<()> {
@@ -189,7 +202,11 @@ impl Stored {
             return Self::open(home, name);
         }
         let here = std::env::current_dir().doing("find the current directory")?;
-        Self::latest(home, &here)?.ok_or_else(|| {
+        let latest = match Self::latest(home, &here)? {
+            None => Self::latest(home, &policy::no_project(&home.state))?,
+            found => found,
+        };
+        latest.ok_or_else(|| {
             Error::state("this project has no sandbox yet; name one from `chock ls`, or use `chock run`")
         })
     }
@@ -246,10 +263,18 @@ impl Stored {
 
     /// The policy under which the sandbox last started.
     pub fn load_policy(&self, home: Home) -> Result<Policy> {
-        Ok(Policy {
-            untrusted_hides: self.record.untrusted_hides.clone(),
-            ..Policy::from_stored(&self.policy(), home)?
-        })
+        let policy = Policy::from_stored(&self.policy(), home)?;
+        Ok(self.own(Policy { untrusted_hides: self.record.untrusted_hides.clone(), ..policy }))
+    }
+
+    /// Adds to a policy what this sandbox rests on.
+    pub fn own(&self, policy: Policy) -> Policy {
+        Policy { image_digest: self.record.image.clone(), lineage: self.record.lineage.clone(), ..policy }
+    }
+
+    /// Where a call starts that this process asks for.
+    pub fn start_directory(&self) -> PathBuf {
+        policy::start_directory(&self.record.project, &self.state_directory())
     }
 
     pub fn log(&self) -> PathBuf {

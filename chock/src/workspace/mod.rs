@@ -14,11 +14,13 @@ mod applies;
 mod durable;
 mod edits;
 mod follow;
+pub mod forking;
 mod git;
 mod hiding;
 mod hints;
 mod in_place;
 mod inbox;
+mod layers;
 mod litter;
 mod live;
 mod maintenance;
@@ -41,9 +43,10 @@ pub use self::applies::{last_applied, prune, undo};
 pub use self::edits::HostEdits;
 pub use self::hiding::default_origin;
 pub use self::hints::Hint;
+pub use self::layers::EXPORTER;
 pub use self::mounts::Setup;
 pub use self::opened::Opened;
-pub use self::saved::{copy_layers, exchange_layers, expect_earlier_changes};
+pub use self::saved::{COPIER, copy_layers, exchange_layers, expect_earlier_changes};
 pub use self::session::{CallInProgress, Session};
 use crate::error::{Error, Result, printable};
 use crate::files::{read_versioned, remove_tree, write_atomically, write_unflushed};
@@ -86,6 +89,8 @@ enum Flag {
     Renames,
     /// The sandbox has no work that exists nowhere else, and has not run since. It holds the number of ignored files.
     Settled,
+    /// It is a fork that has yet to start, so it goes on with its parent's view of the project.
+    Forked,
 }
 
 impl Form {
@@ -144,10 +149,12 @@ impl Record {
         let is_untouched = |tree| match self.form {
             _ if self.has_lost_its_layer(stored) && chock_changes::has_stored_set(&store(stored, tree)) => false,
             Form::UserOverlay | Form::RootOverlay | Form::InPlace => {
-                match fs::File::open(layer(&stored.layer(), tree).join("upper")) {
+                let mut uppers =
+                    layers::inherited(stored, tree).into_iter().chain([layer(&stored.layer(), tree).join("upper")]);
+                uppers.all(|upper| match fs::File::open(upper) {
                     Ok(upper) => chock_changes::is_unchanged(upper).unwrap_or(false),
                     Err(error) => error.kind() == ErrorKind::NotFound,
-                }
+                })
             }
             Form::Guest | Form::GuestOverCopy => {
                 !Flag::Behind.is_set(stored) && !chock_changes::has_stored_set(&store(stored, tree))
@@ -164,6 +171,7 @@ impl Flag {
             Self::Behind => "behind",
             Self::Renames => "renames",
             Self::Settled => "applied",
+            Self::Forked => "forked",
         })
     }
 

@@ -1,12 +1,11 @@
 //! A sandbox's changes, opened for review or to be applied.
 
 use std::fs::File;
-use std::os::fd::AsFd;
 
-use chock_changes::{Moment, Omission, Outcome, Overlay, RelativePath, Review, Store, Workspace};
-use chock_common::Context as _;
+use chock_changes::{Moment, Omission, Outcome, RelativePath, Review, Store};
 
-use super::{Flag, Form, Record, durable, layer, open_store};
+use super::layers::{Layers, inherited};
+use super::{Flag, Form, Record, durable, open_store};
 use crate::error::{Error, Result};
 use crate::state::Stored;
 use crate::text::{count, sample};
@@ -23,44 +22,40 @@ pub struct Opened {
     _lock: Option<File>,
 }
 
-/// Calls `act` with one tree's workspace, if the host has one that can be trusted.
-fn with_workspace<T>(
-    stored: &Stored,
-    record: &Record,
-    tree: usize,
-    act: impl FnOnce(Workspace) -> chock_changes::Result<T>,
-) -> Result<Option<T>> {
-    let layer = layer(&stored.layer(), tree);
-    let open = |path: &std::path::Path| File::open(path).doing(format_args!("open {}", path.display()));
+/// One tree's workspace, if the host has one that can be trusted.
+fn layers_of(stored: &Stored, record: &Record, tree: usize, with_inherited: bool) -> Option<Layers> {
     if record.has_lost_its_layer(stored) {
-        return Ok(None);
+        return None;
     }
-    if record.form == Form::Copy {
-        let (root, records) = (open(&layer.join("copy"))?, open(&layer)?);
-        return Ok(Some(act(Workspace::Copy { root: root.as_fd(), records: records.as_fd() })?));
-    }
-    let Some(mounter) = record.form.mounter() else { return Ok(None) };
-    if !layer.join("upper").exists() {
-        return Ok(None);
-    }
-    let (upper, lower) = (open(&layer.join("upper"))?, open(&record.trees[tree].root)?);
-    Ok(Some(act(Workspace::Overlay(Overlay { upper: upper.as_fd(), lower: lower.as_fd(), mounter }))?))
+    Layers::within(&stored.layer(), record, tree, if with_inherited { inherited(stored, tree) } else { Vec::new() })
 }
 
-/// One tree's store, with the changes of its workspace. Without one, it has the set that it stores.
-fn captured(stored: &Stored, record: &Record, tree: usize, max_bytes: u64) -> Result<Store> {
-    let project = record.trees.get(tree).ok_or_else(|| Error::state("the sandbox's record names no project"))?;
-    let mut store = open_store(stored, tree, project)?;
-    with_workspace(stored, record, tree, |workspace| store.capture(workspace, max_bytes))?;
+/// Each tree's store has the changes of its workspace. Without one, it has the set that it stores.
+fn captured(stored: &Stored, record: &Record, max_bytes: u64, with_inherited: bool) -> Result<Store> {
+    let of_tree = |tree: usize| -> Result<Store> {
+        let project = record.trees.get(tree).ok_or_else(|| Error::state("the sandbox's record names no project"))?;
+        let mut store = open_store(stored, tree, project)?;
+        if let Some(layers) = layers_of(stored, record, tree, with_inherited) {
+            layers.capture(&mut store, stored, max_bytes)?;
+        }
+        Ok(store)
+    };
+    let mut store = of_tree(0)?;
+    if record.trees.len() > 1 {
+        store.attach(of_tree(1)?);
+    }
     Ok(store)
 }
 
 fn all_captured(stored: &Stored, record: &Record, max_bytes: u64) -> Result<Store> {
-    let mut store = captured(stored, record, 0, max_bytes)?;
-    if record.trees.len() > 1 {
-        store.attach(captured(stored, record, 1, max_bytes)?);
+    // The stored set of a fork has only its own changes, which are nothing to go by alone.
+    if record.has_lost_its_layer(stored) && !inherited(stored, 0).is_empty() {
+        let name = &stored.record.name;
+        return Err(Error::state(format_args!(
+            "the host went down while sandbox {name} ran; `chock start {name}` brings back what reached the disk"
+        )));
     }
-    Ok(store)
+    captured(stored, record, max_bytes, true)
 }
 
 impl Opened {
@@ -108,7 +103,8 @@ impl Opened {
 
     /// Stores a copy of the changes in a layer that is not on the disk. Says whether there was room for it.
     pub(super) fn save_copy(stored: &Stored, record: &Record, max_bytes: u64) -> Result<bool> {
-        let store = all_captured(stored, record, max_bytes)?;
+        // What a fork has inherited is on the disk.
+        let store = captured(stored, record, max_bytes, false)?;
         durable::flush_records(stored)?;
         Ok(store.save_copy(durable::room_for_a_copy(stored))?)
     }
@@ -150,19 +146,12 @@ impl Opened {
     /// An overlay's renamed directory still rests on the project's files, which an apply would move.
     pub(super) fn make_independent(&mut self) -> Result<()> {
         let (stored, record) = (&self.stored, &self.record);
-        let ask = |workspace: Workspace| match workspace {
-            Workspace::Overlay(overlay) => overlay.has_renames(),
-            Workspace::Copy { .. } => Ok(false),
-        };
-        let on_host = with_workspace(stored, record, 0, ask)?;
-        if on_host == Some(true) && self.is_at_rest {
+        let layers = layers_of(stored, record, 0, true);
+        let on_host = layers.as_ref().map(Layers::has_renames).transpose()?;
+        if let (Some(layers), Some(true), true) = (&layers, on_host, self.is_at_rest) {
             durable::mark_in_use(stored)?;
-            with_workspace(stored, record, 0, |workspace| {
-                if let Workspace::Overlay(overlay) = workspace {
-                    overlay.detach_renames(&record.trees[0].hidden_now()?)?;
-                }
-                self.store.capture(workspace, self.max_bytes)
-            })?;
+            layers.detach_renames(&record.trees[0].hidden_now()?)?;
+            layers.capture(&mut self.store, stored, self.max_bytes)?;
         } else if on_host.unwrap_or_else(|| record.form == Form::Guest && Flag::Renames.is_set(stored)) {
             let name = &stored.record.name;
             let first = if self.is_at_rest { format!("`chock start {name}` and ") } else { String::new() };

@@ -139,7 +139,10 @@ fn resume(setup: &Setup, form: Form, mut record: Record, stored: &Stored, max_by
     let is_lost = record.has_lost_its_layer(stored);
     // From here the sandbox sees the project as it is now, so the project's earlier changes are no conflicts. If the
     // changes cannot be listed, the way to mend that is to start the sandbox.
+    let is_new_fork = Flag::Forked.is_set(stored);
+    Flag::Forked.set(stored, false)?;
     if (is_lost || !form.has_copy())
+        && !is_new_fork
         && !Flag::Behind.is_set(stored)
         && Opened::mark_restarted(stored, &record, max_bytes, setup.started).is_ok()
     {

@@ -6,51 +6,85 @@ use std::path::{Path, PathBuf};
 use chock_changes::{Copies, Replicator, carry_record};
 use chock_common::Context as _;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
+use serde::{Deserialize, Serialize};
 
 use super::{Flag, Form, Record, durable, layer, open_store};
 use crate::error::{Error, Result};
 use crate::home::create_private;
+use crate::spawner::{Role, errand};
 use crate::state::{Stored, kept_in};
 
 fn open(path: &Path) -> Result<File> {
     Ok(File::open(path).doing(format_args!("open {}", path.display()))?)
 }
 
-fn record(stored: &Stored) -> Result<Record> {
-    Record::read(stored)?.filter(|record| record.form != Form::InPlace).ok_or_else(|| {
-        let name = &stored.record.name;
-        Error::state(format_args!(
-            "sandbox {name} works in place, so it has no files of its own to keep; commit with git, or drop `--in-place`"
-        ))
-    })
+/// Copies changes that have files of a sandbox's other users.
+pub const COPIER: Role = Role {
+    name: "copier",
+    run: |given| {
+        errand::serve(given, |(identity, copying): (_, Copying), _| {
+            errand::become_all_users(identity)?;
+            copying.run()
+        });
+    },
+};
+
+#[derive(Serialize, Deserialize)]
+struct Copying {
+    from: PathBuf,
+    to: PathBuf,
+    /// Paths within both.
+    parts: Vec<PathBuf>,
+    /// The trees that are real copies, and the sandbox's own layer.
+    real_copies: (usize, PathBuf),
+    earlier: Option<Copies>,
+}
+
+impl Copying {
+    fn run(self) -> Result<Copies> {
+        let Self { from, to, parts, real_copies: (real_copies, live), earlier } = self;
+        create_private(&to)?;
+        let mut replicator = match earlier {
+            // The record of a real copy goes by its files' change times, which a new link would move.
+            Some(earlier) if real_copies == 0 => Replicator::new(&to).building_on(earlier),
+            _ => Replicator::new(&to),
+        };
+        for part in parts {
+            create_private(&to.join(&part))?;
+            replicator.replicate(open(&from.join(&part))?, &part)?;
+        }
+        for tree in 0..real_copies {
+            let (from, to) = (layer(&from, tree), layer(&to, tree));
+            let (source, copy) = (open(&from.join("copy"))?, open(&to.join("copy"))?);
+            carry_record([&source, &open(&from)?], [&copy, &open(&to)?], &open(&layer(&live, tree))?)?;
+        }
+        Ok(replicator.finish()?)
+    }
 }
 
 /// Copies the changes from one directory that is laid out like `layer/` to a new one, and returns once that is on the
 /// disk. With `earlier`, for a time when no call runs, it shares the files that have not changed since that copy.
 pub fn copy_layers(stored: &Stored, from: &Path, to: &Path, earlier: Option<Copies>) -> Result<Copies> {
-    let record = record(stored)?;
-    create_private(to)?;
-    let mut replicator = match earlier {
-        // The record of a real copy goes by its files' change times, which a new link would move.
-        Some(earlier) if record.form != Form::Copy => Replicator::new(to).building_on(earlier),
-        _ => Replicator::new(to),
-    };
-    let name = if record.form == Form::Copy { "copy" } else { "upper" };
-    let trees = (0..record.trees.len()).map(|tree| layer(Path::new(""), tree).join(name));
-    for part in trees.chain(kept_parts(from)?) {
-        create_private(&to.join(&part))?;
-        replicator.replicate(open(&from.join(&part))?, &part)?;
+    // A sandbox that has changed nothing of its project may still have a home directory.
+    let (form, trees) = Record::read(stored)?.map_or((None, 0), |record| (Some(record.form), record.trees.len()));
+    if form == Some(Form::InPlace) {
+        let name = &stored.record.name;
+        return Err(Error::state(format_args!(
+            "sandbox {name} works in place, so it has no files of its own to keep; commit with git, or drop `--in-place`"
+        )));
     }
-    let real_copies = if record.form == Form::Copy { record.trees.len() } else { 0 };
-    for tree in 0..real_copies {
-        let (from, to) = (layer(from, tree), layer(to, tree));
-        let (source, copy) = (open(&from.join(name))?, open(&to.join(name))?);
-        carry_record([&source, &open(&from)?], [&copy, &open(&to)?], &open(&layer(&stored.layer(), tree))?)?;
+    let (name, real_copies) = if form == Some(Form::Copy) { ("copy", trees) } else { ("upper", 0) };
+    let parts = (0..trees).map(|tree| layer(Path::new(""), tree).join(name)).filter(|part| from.join(part).exists());
+    let parts = parts.chain(kept_parts(from)?).collect();
+    let copying =
+        Copying { from: from.into(), to: to.into(), parts, real_copies: (real_copies, stored.layer()), earlier };
+    match if stored.record.has_all_users { errand::for_all_users()? } else { None } {
+        Some(identity) => errand::run(COPIER, &(identity, copying), &[]),
+        None => copying.run(),
     }
-    Ok(replicator.finish()?)
 }
 
-/// The home directory, and the upper layer of each cache, as paths within `layer`.
+/// The home directory, and the upper layer of each overlay that is kept, as paths within `layer`.
 fn kept_parts(layer: &Path) -> Result<Vec<PathBuf>> {
     let mut parts = Vec::new();
     for entry in std::fs::read_dir(kept_in(layer)).into_iter().flatten() {

@@ -35,7 +35,7 @@ fn takes_a_screenshot(scene: &Scene, browser: &str, grant: &str) -> Result<[usiz
     let script = format!(
         "{browser} {PLAYWRIGHT_FLAGS} --ipc-connection-timeout={seconds} --screenshot=/tmp/page.png https://ok.test:$PORT/page >&2 && head -c4 /tmp/page.png"
     );
-    let flags = server.flags(&[grant, &format!("--timeout={seconds}s")]);
+    let flags = server.flags(&[grant, "--memory=2g", &format!("--timeout={seconds}s")]);
     let ran = Ran::of(scene.command(&strs(&flags), &script).env("KEY", VALUE))?;
     // An error page would give a screenshot too, but only the real one asks for the picture.
     let has_loaded = server.seen().iter().any(|request| request.contains("/picture"));

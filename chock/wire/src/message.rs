@@ -5,8 +5,8 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use chock_policy::Trace;
-use chock_policy::plan::{Amendment, Enforced, Limits, Node, Plan};
+use chock_policy::plan::{Amendment, Enforced, Ids, Limits, Node, Plan};
+use chock_policy::{Trace, User};
 use serde::{Deserialize, Serialize};
 
 use crate::Message;
@@ -148,11 +148,13 @@ pub struct Outline {
     pub limits: Limits,
     /// Whether the setup will have a [`DiskCap`].
     pub has_disk_cap: bool,
+    /// In a sandbox with all users, where their block of ids starts on the host.
+    pub others: Option<Ids>,
 }
 
 impl Setup {
-    pub fn outline(&self) -> Outline {
-        Outline { trace: self.trace, limits: self.plan.limits, has_disk_cap: self.disk_cap.is_some() }
+    pub fn outline(&self, others: Option<Ids>) -> Outline {
+        Outline { trace: self.trace, limits: self.plan.limits, has_disk_cap: self.disk_cap.is_some(), others }
     }
 }
 
@@ -182,6 +184,15 @@ pub struct Call {
     pub environment: Vec<(OsString, OsString)>,
     pub directory: OsString,
     pub terminal: Option<Terminal>,
+    /// Another user than the sandbox's own.
+    pub user: Option<User>,
+}
+
+impl Call {
+    /// With no variables, terminal or user of its own.
+    pub fn new(args: Vec<OsString>, directory: impl Into<OsString>) -> Self {
+        Self { args, environment: Vec::new(), directory: directory.into(), terminal: None, user: None }
+    }
 }
 
 /// A private terminal for standard output, and perhaps for the other two streams. The rest are pipes.

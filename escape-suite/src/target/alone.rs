@@ -53,7 +53,7 @@ pub fn main(words: &[String]) -> Result<u8> {
     let layer: Layer = serde_json::from_str(layer)?;
     let nodes = nodes(root.as_ref(), program.as_ref())?;
     let outside = Ids { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() };
-    let identity = Identity { inside: Ids { uid: 1000, gid: 1000 }, outside, privileged: false };
+    let identity = Identity { inside: Ids { uid: 1000, gid: 1000 }, outside, privileged: false, others: None };
     let (user, tree) = (Namespaces::CLONE_NEWUSER, Namespaces::CLONE_NEWNS | Namespaces::CLONE_NEWPID);
     // An ordinary user gets other namespaces only inside a user namespace, and a /proc only for a pid namespace.
     let namespaces = match layer {
@@ -106,7 +106,7 @@ fn apply(layer: Layer, nodes: &[Node], identity: Identity) -> Result<()> {
             // A core dump would go to the host's handler.
             let none = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };
             rustix::process::setrlimit(rustix::process::Resource::Core, none)?;
-            Table::for_call(CallOptions { debug: false, refuse_set_id: true }).compile()?.install()?;
+            Table::for_call(CallOptions { refuse_set_id: true, ..CallOptions::default() }).compile()?.install()?;
         }
         Layer::Capabilities => privileges::drop_all()?,
         Layer::Limits => {

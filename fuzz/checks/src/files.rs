@@ -24,6 +24,8 @@ pub fn shares(tree: &Tree, writable: &[bool]) -> Shares {
         filter: None,
         uid: 1,
         gid: 1,
+        image: None,
+        copied: Vec::new(),
     }
 }
 

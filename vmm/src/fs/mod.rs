@@ -137,6 +137,7 @@ impl Device for FileServer {
     fn restore(&mut self, state: &[u8]) -> postcard::Result<()> {
         let tree = &mut *lock(&self.tree);
         (tree.table, tree.presenter.devices) = postcard::from_bytes(state)?;
+        tree.find_copies();
         Ok(())
     }
 

@@ -230,6 +230,15 @@ impl Table {
         }
     }
 
+    /// Has a node stand for a copy of its file.
+    pub fn rekey(&mut self, id: NodeId, key: Key, version: Version) {
+        if self.get(id).is_ok_and(|node| node.key.identity.kind == key.identity.kind) {
+            self.retire(id);
+            self.nodes.entry(id).and_modify(|node| (node.key, node.version) = (key, version));
+            self.by_key.insert(key, id);
+        }
+    }
+
     /// The file is gone, and the host may give its inode number to another.
     pub fn retire(&mut self, id: NodeId) {
         if let Some(key) = self.nodes.get(&id).map(|node| node.key).filter(|key| self.find(key) == Some(id)) {

@@ -18,7 +18,7 @@ use super::name::Name;
 use super::news::News;
 use super::table::{Key, NodeId, Place, ROOT, Table};
 use super::watch::Watcher;
-use crate::config::{Share, Shares};
+use crate::config::{ImageOwners, Share, Shares};
 
 /// The list of shares never changes.
 const ROOT_CACHE: Duration = Duration::from_secs(24 * 60 * 60);
@@ -35,11 +35,13 @@ pub(super) struct Tree {
     pub descriptors: Descriptors,
     pub presenter: Presenter,
     pub news: News,
+    image: Option<ImageOwners>,
+    copied: Vec<usize>,
 }
 
 impl Tree {
     pub fn new(
-        Shares { root, root_path, list, withheld, filter, uid, gid }: Shares,
+        Shares { root, root_path, list, withheld, filter, uid, gid, image, copied }: Shares,
         max_table_bytes: u64,
     ) -> Result<Self> {
         let withheld =
@@ -56,12 +58,39 @@ impl Tree {
             descriptors: Descriptors::default(),
             presenter,
             news,
+            image,
+            copied,
         })
     }
 
     pub fn clear(&mut self) {
         self.table.clear();
         self.descriptors = Descriptors::default();
+    }
+
+    fn with_owner(&self, share: usize, shown: Attr) -> Attr {
+        let image = self.image.as_ref().filter(|image| image.share == share);
+        match image.and_then(|image| image.table.get(shown.mtimensec as usize)) {
+            Some(&[uid, gid, mode]) => Attr { uid, gid, mode: shown.mode & libc::S_IFMT | mode, mtimensec: 0, ..shown },
+            None => shown,
+        }
+    }
+
+    /// For a table that was just restored: has each node of a copied share stand for the file that now has its name.
+    pub fn find_copies(&mut self) {
+        let is_copied = |id: &NodeId| self.table.get(*id).is_ok_and(|node| self.copied.contains(&node.key.share));
+        let mut nodes: Vec<_> = self.table.ids().filter(is_copied).collect();
+        // A node's key depends on its parent's.
+        nodes.sort_by_cached_key(|id| self.table.lineage(*id).count());
+        for id in nodes {
+            let Some(place) = self.table.place(id) else { continue };
+            let Ok(status) = self.walk(place.parent).and_then(|directory| Status::at(directory, &place.name)) else {
+                continue;
+            };
+            if let Ok(key) = self.key(place, &status) {
+                self.table.rekey(id, key, status.version());
+            }
+        }
     }
 
     pub fn share(&self, id: NodeId) -> Result<Share> {
@@ -100,7 +129,8 @@ impl Tree {
         let key = self.key(&place, &status)?;
         let share = *self.shares.get(key.share).ok_or(Errno::NOENT)?;
         let view = self.view(self.covered_place(&place)?);
-        let attr = view.adjust(self.presenter.show_entry(&status, directory, &place.name, share.writable))?.into();
+        let shown = self.presenter.show_entry(&status, directory, &place.name, share.writable);
+        let attr = view.adjust(self.with_owner(key.share, shown))?.into();
         let entry_timeout = if place.parent == ROOT { ROOT_CACHE } else { self.name_lifetimes(place.parent, share).0 };
         let version = status.version();
         // The guest may not take this answer in, as when a listing has no room for it.
@@ -167,6 +197,7 @@ impl Tree {
                 }
                 let lifetime = self.attribute_lifetime(id, &found.status, share);
                 let shown = self.presenter.show_entry(&found.status, found.directory, &found.name, share.writable);
+                let shown = self.with_owner(self.table.get(id)?.key.share, shown);
                 (self.view(self.covered_node(id)?).adjust(shown)?, lifetime)
             }
             // A file that has lost its name may still be open.

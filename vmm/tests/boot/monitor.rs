@@ -42,6 +42,8 @@ pub fn main(memory_mib: &str, vcpus: &str) -> Result<()> {
             filter: None,
             uid: OWNER,
             gid: OWNER,
+            image: None,
+            copied: Vec::new(),
         },
     };
     if geteuid().is_root() {

@@ -49,6 +49,8 @@ impl Host {
             filter: None,
             uid: 1234,
             gid: 5678,
+            image: None,
+            copied: Vec::new(),
         }
     }
 

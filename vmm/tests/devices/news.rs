@@ -121,12 +121,16 @@ fn the_watch_moves_to_a_directory_that_takes_the_name() {
 }
 
 #[test]
-fn names_stand_until_the_host_stirs() {
+fn names_stand_until_the_host_changes_one() {
     let host = Host::new();
     let mut client = listener(&host);
     // What was answered before the first question must run out.
     std::thread::sleep(2 * Share::SHORT_CACHE);
     assert_eq!([client.news().1, client.news().1], [true, false]);
+    // An edit changes no name.
+    on_the_host(&host, "echo more >>directory/file");
+    assert_eq!(client.news(), (vec!["0/directory/file".into()], false));
+    assert!(client.walk("0/directory/new").is_err());
     on_the_host(&host, "touch directory/new");
     assert_eq!([client.news().1, client.news().1], [true, false]);
 }

@@ -1,9 +1,9 @@
 //! Works out how an operation on a path will end, by making the kernel's checks in the kernel's order.
 //!
-//! `access` asks with this process's user id and without its capabilities, which is what a call has. Nothing here
-//! changes a file, or opens one that could block.
+//! `access` asks with this process's real ids and without its capabilities, which is what a call has. For the sandbox's
+//! root it asks with them. Nothing here changes a file, or opens one that could block.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -60,6 +60,15 @@ fn is_on(file: impl AsFd, filesystem: fs::FsWord) -> bool {
     fs::fstatfs(file).is_ok_and(|stat| stat.f_type == filesystem)
 }
 
+thread_local! {
+    /// Whether the system call that is being judged is root's. It stands beside the thread's own ids, and changes with them.
+    static IS_ROOT: Cell<bool> = const { Cell::new(false) };
+}
+
+fn as_caller() -> AtFlags {
+    if IS_ROOT.get() { AtFlags::EACCESS } else { AtFlags::empty() }
+}
+
 /// A handle on a file, and its real path unless that is the one that was asked for.
 fn locate(directory: BorrowedFd<'_>, route: &[u8], flags: OFlags) -> Result<(OwnedFd, Option<Origin>), Errno> {
     let flags = flags | OFlags::PATH | OFlags::CLOEXEC;
@@ -75,7 +84,7 @@ fn locate(directory: BorrowedFd<'_>, route: &[u8], flags: OFlags) -> Result<(Own
 
 impl Name {
     fn access(&self, access: Access) -> Result<(), Errno> {
-        self.flaw.map_or_else(|| fs::accessat(self.directory(), &self.route, access, AtFlags::empty()), Err)
+        self.flaw.map_or_else(|| fs::accessat(self.directory(), &self.route, access, as_caller()), Err)
     }
 
     fn locate(&self, flags: OFlags) -> Result<(OwnedFd, Option<Origin>), Errno> {
@@ -89,7 +98,7 @@ impl Name {
             Some(slash) => route.split_at(slash + 1),
             None => (&b"."[..], route),
         };
-        fs::accessat(self.directory(), parent, Access::EXEC_OK, AtFlags::empty())?;
+        fs::accessat(self.directory(), parent, Access::EXEC_OK, as_caller())?;
         let (parent, real) = locate(self.directory(), parent, OFlags::DIRECTORY)?;
         let existing = match stat(&parent, name) {
             Err(Errno::NOENT) => None,
@@ -146,6 +155,12 @@ impl Files {
         Self { grants, shortcut: Shortcut::new().into() }
     }
 
+    /// For a caller who is another than the last, and whose ids this process has taken unless it is root.
+    pub fn change_caller(&self, is_root: bool) {
+        IS_ROOT.set(is_root);
+        self.shortcut.borrow_mut().change_user(rustix::process::getuid().as_raw());
+    }
+
     /// For an operation that may move, remove or close a directory.
     pub fn forget_directories(&self) {
         self.shortcut.borrow_mut().forget();
@@ -158,7 +173,7 @@ impl Files {
         self.shortcut.borrow_mut().read(&name.route, |directory| {
             self.landlock(directory, right::READ).is_ok()
                 && !directory.windows(2).any(|pair| pair == b"..")
-                && fs::access(directory, Access::EXEC_OK).is_ok()
+                && fs::accessat(CWD, directory, Access::EXEC_OK, as_caller()).is_ok()
                 && locate(CWD, directory, OFlags::DIRECTORY).is_ok_and(|(_, real)| real.is_none())
         })
     }
@@ -185,7 +200,7 @@ impl Files {
 
     fn may_change(&self, entry: &Entry) -> Forecast {
         self.landlock(&entry.parent_path, right::WRITE)?;
-        Ok(fs::accessat(&entry.parent, ".", Access::WRITE_OK | Access::EXEC_OK, AtFlags::empty())?)
+        Ok(fs::accessat(&entry.parent, ".", Access::WRITE_OK | Access::EXEC_OK, as_caller())?)
     }
 
     pub fn open(&self, name: &Name, flags: OFlags, reached: &mut Reached) -> Forecast {
@@ -266,7 +281,7 @@ impl Files {
             return fail_if(!start.starts_with(b"\x7fELF"), Errno::NOEXEC);
         };
         match line.trim_ascii_start().split(|byte| b" \t\n".contains(byte)).next() {
-            Some(interpreter @ [b'/', ..]) => Ok(fs::accessat(CWD, interpreter, Access::EXEC_OK, AtFlags::empty())?),
+            Some(interpreter @ [b'/', ..]) => Ok(fs::accessat(CWD, interpreter, Access::EXEC_OK, as_caller())?),
             _ => Err(Failure::Unknown),
         }
     }
@@ -330,7 +345,7 @@ pub fn truncate_open(file: &OwnedFd) -> Forecast {
 pub fn chmod(name: &Name) -> Forecast {
     let (file, _) = name.locate(OFlags::empty())?;
     writable_mount(&file)?;
-    let is_own = stat(&file, b"")?.stx_uid == rustix::process::getuid().as_raw();
+    let is_own = IS_ROOT.get() || stat(&file, b"")?.stx_uid == rustix::process::getuid().as_raw();
     fail_if(!is_own || is_on(&file, fs::PROC_SUPER_MAGIC), Errno::PERM)
 }
 

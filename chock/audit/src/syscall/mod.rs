@@ -34,6 +34,16 @@ pub fn traced() -> impl Iterator<Item = i64> {
     TRACED.iter().map(|(number, ..)| i64::from(*number))
 }
 
+/// Who has made a system call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caller {
+    /// The user that the tracer itself is.
+    Own,
+    /// The root of a sandbox that has one.
+    Root,
+    Other(u32),
+}
+
 /// A system call that waits for the keeper.
 #[derive(Clone, Copy, Debug)]
 pub struct Waiting {
@@ -43,23 +53,25 @@ pub struct Waiting {
     pub arguments: [u64; 6],
     /// The error that the filter's table gives it instead of letting it run.
     pub refusal: Option<i32>,
+    pub caller: Caller,
 }
 
-/// It must run with the call's user id and mounts, in its network namespace and its parent pid namespace.
+/// It must run with the caller's real ids and the call's mounts, in its network namespace and its parent pid namespace.
 pub struct Tracer {
     processes: Processes,
     files: Files,
+    last_caller: Option<Caller>,
 }
 
 impl Tracer {
     /// `grants` are the call's Landlock rules, as [`crate::right`]s.
     pub fn new(grants: impl IntoIterator<Item = (PathBuf, u32)>) -> io::Result<Self> {
-        Ok(Self { processes: Processes::new()?, files: Files::new(grants.into_iter().collect()) })
+        Ok(Self { processes: Processes::new()?, files: Files::new(grants.into_iter().collect()), last_caller: None })
     }
 
     /// For a sandbox that has got more grants.
     pub fn set_grants(&mut self, grants: impl IntoIterator<Item = (PathBuf, u32)>) {
-        self.files = Files::new(grants.into_iter().collect());
+        (self.files, self.last_caller) = (Files::new(grants.into_iter().collect()), None);
     }
 
     /// Fails if the host keeps this process from reading the memory of `thread`.
@@ -76,6 +88,9 @@ impl Tracer {
         start_batch(out);
         let thread = self.processes.meet(waiting.call, waiting.thread, out);
         let start = out.len();
+        if self.last_caller.replace(waiting.caller) != Some(waiting.caller) {
+            self.files.change_caller(waiting.caller == Caller::Root);
+        }
         match thread {
             Some(thread) => describe(waiting, thread, &self.files, out),
             None => Fragments { out, thread: 0 }.item(role::LOSS, 1, b"a process could not be identified"),

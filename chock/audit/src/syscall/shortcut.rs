@@ -27,6 +27,12 @@ impl Shortcut {
         Self { directories: HashMap::new(), since: Instant::now(), user: rustix::process::getuid().as_raw() }
     }
 
+    /// What one user may search and read says nothing of another.
+    pub fn change_user(&mut self, user: u32) {
+        self.user = user;
+        self.forget();
+    }
+
     pub fn forget(&mut self) {
         self.directories.clear();
     }

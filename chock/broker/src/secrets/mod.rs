@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use chock_policy::network::{Destination, Network};
-use rustls::pki_types::CertificateDer;
+use serde::{Deserialize, Serialize};
 
 use self::authority::{Authority, random_hex};
 pub(crate) use self::source::read_value;
@@ -20,8 +20,25 @@ pub(crate) struct Secrets {
     pub hosts: BTreeMap<Destination, SecretHost>,
     /// Each secret's variable, and what the sandbox finds in it.
     pub placeholders: Vec<(String, String)>,
-    /// The certificate that signed those of the hosts, for the sandbox to trust.
-    pub authority: Option<CertificateDer<'static>>,
+    pub certificates: Certificates,
+}
+
+/// What a broker stands in for the secrets' hosts with. Only its own sandbox and that sandbox's forks trust them.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Certificates {
+    /// The one that signed the others, in DER.
+    pub(crate) authority: Vec<u8>,
+    /// Each host's certificate and private key.
+    hosts: BTreeMap<String, (Vec<u8>, Vec<u8>)>,
+}
+
+impl Certificates {
+    fn issue(network: &Network) -> Result<Self, Error> {
+        let authority = Authority::new()?;
+        let hosts =
+            network.secrets.iter().map(|secret| Ok((secret.host.to_string(), authority.issue(&secret.host.name)?)));
+        Ok(Self { authority: authority.certificate().to_vec(), hosts: hosts.collect::<Result<_, Error>>()? })
+    }
 }
 
 /// It need not be secret: the sandbox has it, and only the sandbox's own broker gives it a meaning.
@@ -34,7 +51,7 @@ fn placeholder(seed: &str, name: &str) -> String {
 }
 
 impl Secrets {
-    pub fn read(network: &Network, seed: Option<&str>) -> Result<Self, Error> {
+    pub fn read(network: &Network, seed: Option<&str>, inherited: Option<Certificates>) -> Result<Self, Error> {
         // A secret may go to several hosts. It is read once, since its source may be a command that asks the user.
         let mut by_name = BTreeMap::new();
         let mut placeholders = Vec::new();
@@ -47,12 +64,14 @@ impl Secrets {
             }
         }
 
-        let authority = Authority::new()?;
+        let has_all =
+            |known: &Certificates| network.secrets.iter().all(|it| known.hosts.contains_key(&it.host.to_string()));
+        let certificates = inherited.filter(has_all).map_or_else(|| Certificates::issue(network), Ok)?;
         let mut hosts = BTreeMap::new();
         for host in network.secrets.iter().map(|secret| &secret.host) {
             let its_secrets = network.secrets.iter().filter(|secret| secret.host == *host);
             let its_rules = network.requests.iter().filter(|rule| rule.host == *host);
-            let (certificate, private_key) = authority.issue(&host.name)?;
+            let (certificate, private_key) = certificates.hosts.get(&host.to_string()).cloned().unwrap_or_default();
             let prepared = SecretHost {
                 host: host.to_string(),
                 secrets: its_secrets.filter_map(|secret| by_name.get(&secret.name).cloned()).collect(),
@@ -62,7 +81,7 @@ impl Secrets {
             };
             hosts.insert(host.destination(), prepared);
         }
-        Ok(Self { hosts, placeholders, authority: Some(authority.certificate()) })
+        Ok(Self { hosts, placeholders, certificates })
     }
 }
 

@@ -155,7 +155,7 @@ impl Lister<'_> {
                 unwritten.pop();
             } else {
                 self.write_directories(unwritten)?;
-                self.leaf((directory, Place::Upper), &path, &status, |_| matches!(original, Original::Leaf { .. }))?;
+                self.leaf((directory, Place::Upper(0)), &path, &status, |_| matches!(original, Original::Leaf { .. }))?;
                 original.mark_exported();
             }
         }

@@ -45,16 +45,21 @@ pub fn export(workspace: Workspace, hidden: &Hidden, max_bytes: u64, output: imp
 
 /// The same as a set whose content stays in the workspace.
 pub(crate) fn list(workspace: Workspace, hidden: &Hidden, max_bytes: u64) -> Result<ChangeSet> {
-    let mut lister = Lister { entries: BTreeMap::new(), content_budget: max_bytes, hidden };
+    let mut lister = Lister { entries: BTreeMap::new(), content_budget: max_bytes, hidden, layer: 0 };
     let keep = |directory: BorrowedFd| directory.try_clone_to_owned().doing_to("open", "the workspace");
     match workspace {
         Workspace::Overlay(overlay) => {
-            lister.overlay(overlay)?;
-            Ok(ChangeSet::in_layers(lister.entries, keep(overlay.upper)?, Some(keep(overlay.lower)?)))
+            let mut uppers = Vec::new();
+            for upper in overlay.inherited.iter().rev().map(AsFd::as_fd).chain([overlay.upper]) {
+                lister.layer = uppers.len();
+                lister.overlay(Overlay { upper, ..overlay })?;
+                uppers.push(keep(upper)?);
+            }
+            Ok(ChangeSet::in_layers(lister.entries, uppers, Some(keep(overlay.lower)?)))
         }
         Workspace::Copy { root, records } => {
             lister.copy(root, records)?;
-            Ok(ChangeSet::in_layers(lister.entries, keep(root)?, None))
+            Ok(ChangeSet::in_layers(lister.entries, vec![keep(root)?], None))
         }
     }
 }
@@ -63,23 +68,48 @@ struct Lister<'a> {
     entries: BTreeMap<RelativePath, Located>,
     content_budget: u64,
     hidden: &'a Hidden,
+    /// The number of the upper directory that is being read. What it has goes over what the earlier ones had.
+    layer: usize,
 }
 
 impl Lister<'_> {
     fn record(&mut self, path: &RelativePath, entry: Entry) -> Result<()> {
-        self.record_at(path, entry, Place::Upper)
+        self.record_at(path, entry, Place::Upper(self.layer))
     }
 
     fn record_at(&mut self, path: &RelativePath, mut entry: Entry, place: Place) -> Result<()> {
         if self.entries.len() >= MAX_ENTRIES {
             return Err(too_many_entries());
         }
+        self.go_over_earlier(path, &mut entry);
         if let Entry::Directory { complete } = &mut entry {
             let parent = self.entries.get(&path.parent());
             *complete |= parent.is_some_and(|parent| parent.entry == Entry::Directory { complete: true });
         }
         self.entries.insert(path.clone(), Located { entry, place });
         Ok(())
+    }
+
+    /// Drops what `entry` covers of the inherited layers, and has it say how it stands to the project instead of to them.
+    fn go_over_earlier(&mut self, path: &RelativePath, entry: &mut Entry) {
+        let Some(earlier) = self.entries.get(path).map(|located| &located.entry) else { return };
+        match (&mut *entry, earlier) {
+            (Entry::Directory { complete: complete @ false }, Entry::Directory { complete: was_complete }) => {
+                *complete = *was_complete;
+                return;
+            }
+            (Entry::Directory { complete }, _) => *complete = true,
+            (Entry::File { inherited, .. }, earlier) => {
+                *inherited &= matches!(earlier, Entry::File { inherited: true, .. })
+            }
+            _ => {}
+        }
+        let beneath = self.entries.range(path..).map(|(other, _)| other).take_while(|other| other.starts_with(path));
+        for covered in beneath.cloned().collect::<Vec<_>>() {
+            if let Some(Located { entry: Entry::File { size, .. }, .. }) = self.entries.remove(&covered) {
+                self.content_budget = self.content_budget.saturating_add(size);
+            }
+        }
     }
 
     /// Records the file or link that `path` ends in, unless a call that still runs has just removed it.

@@ -12,7 +12,7 @@ use crate::stream::Entry;
 use crate::{RelativePath, Result, tree};
 
 /// Who mounted the overlay, which decides where it keeps its marks. Marks of the other kind mean nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Mounter {
     /// With `userxattr`.
     User,
@@ -25,6 +25,8 @@ pub struct Overlay<'a> {
     pub upper: BorrowedFd<'a>,
     /// The project. It is read only for the content of renamed directories.
     pub lower: BorrowedFd<'a>,
+    /// In a fork, the upper directories of its ancestors, the latest first. None has a renamed directory.
+    pub inherited: &'a [OwnedFd],
     pub mounter: Mounter,
 }
 
@@ -121,7 +123,7 @@ impl Lister<'_> {
                 let was_copied_up = |file: BorrowedFd| matches!(overlay.mark(file, "origin"), Ok(Some(_)));
                 let place = match lower {
                     Some(lower) if in_upper.is_none() => Place::Lower(lower),
-                    _ => Place::Upper,
+                    _ => Place::Upper(self.layer),
                 };
                 self.leaf((layer, place), &path, &status, |file| !layers.is_moved && was_copied_up(file))?;
             } else if in_upper.is_none() {

@@ -10,8 +10,10 @@
 mod inbox;
 mod review;
 
+use std::ffi::OsStr;
 use std::fs::{DirBuilder, File};
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -28,7 +30,8 @@ use crate::review::Ignores;
 use crate::set::ChangeSet;
 use crate::stream::{self, Entry};
 use crate::{
-    Destination, Hidden, HideRules, Hider, Moment, RelativePath, Repository, Result, Review, Workspace, export, tree,
+    Destination, Hidden, HideRules, Hider, Moment, RelativePath, Replicator, Repository, Result, Review, Workspace,
+    export, tree,
 };
 
 /// A directory of the host that a sandbox has a throwaway copy of.
@@ -92,6 +95,16 @@ fn lock(directory: &Path) -> Result<OwnedFd> {
     Ok(file.into())
 }
 
+fn link_tree(from: &Path, to: &Path) -> std::io::Result<()> {
+    let status = from.symlink_metadata()?;
+    if !status.is_dir() {
+        return std::fs::hard_link(from, to);
+    }
+    std::fs::create_dir(to)?;
+    std::fs::set_permissions(to, status.permissions())?;
+    std::fs::read_dir(from)?.try_for_each(|entry| entry.and_then(|it| link_tree(&it.path(), &to.join(it.file_name()))))
+}
+
 impl Store {
     /// Waits for other users of `directory`, then finishes or undoes an apply that was interrupted. `history` gets what
     /// applies replace.
@@ -145,6 +158,29 @@ impl Store {
         };
         self.set = Some(export::list(workspace, &hidden, max_bytes)?);
         Ok(())
+    }
+
+    /// The same for a workspace that another process has [exported](crate::export) to `stream`.
+    pub fn capture_exported(&mut self, stream: File) -> Result<()> {
+        self.set = Some(ChangeSet::validate(stream)?);
+        Ok(())
+    }
+
+    /// Gives a fork's new `directory` all that is known of this tree but the stored set and what was reviewed.
+    pub fn copy_for_fork(&self, directory: &Path) -> Result<()> {
+        let copy = lock(directory)?;
+        for name in tree::names(&self.directory, b"").doing_to("list", self.path.display())? {
+            let name = Path::new(OsStr::from_bytes(&name));
+            let (from, to) = (self.path.join(name), directory.join(name));
+            if name == Path::new(PINNED) {
+                std::fs::create_dir(&to).doing_to("create", to.display())?;
+                Replicator::new(directory).replicate(File::open(&from).doing_to("open", PINNED)?, name)?;
+            } else if name != Path::new(stream::FORMAT.file_name) {
+                // Git never changes an object, and each other file is only ever replaced whole.
+                link_tree(&from, &to).doing_to("copy", from.display())?;
+            }
+        }
+        ledger::FORMAT.save(&copy, &Ledger { reviewed: None, ..self.ledger.clone() })
     }
 
     /// Stores a copy of what was captured, less the files that git ignores, if that has at most `room` bytes. Says

@@ -132,7 +132,8 @@ fn check(seed: u64, mounter: Option<Mounter>) -> Result<()> {
     scene.list_project()?;
     let [upper, lower, copy, records] = ["upper", "project", "copy", "store"].map(|name| scene.open(name));
     let (upper, lower, copy, records) = (upper?, lower?, copy?, records?);
-    let overlay = mounter.map(|mounter| Overlay { upper: upper.as_fd(), lower: lower.as_fd(), mounter });
+    let overlay =
+        mounter.map(|mounter| Overlay { upper: upper.as_fd(), lower: lower.as_fd(), inherited: &[], mounter });
     let workspace =
         overlay.map_or(Workspace::Copy { root: copy.as_fd(), records: records.as_fd() }, Workspace::Overlay);
     // The second round builds on a project that the first one changed.

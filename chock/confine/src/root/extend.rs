@@ -6,7 +6,7 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use chock_policy::plan::{Content, Node};
+use chock_policy::plan::Node;
 use rustix::mount::{self, MountPropagationFlags, OpenTreeFlags, open_tree};
 
 use super::tree::Tree;
@@ -14,13 +14,17 @@ use crate::mounting::{READ_ONLY, attach};
 use crate::process::Namespaces;
 use crate::{During, Layer, Result, sys};
 
-/// A copy of the mount at `target` with all beneath it, attached nowhere.
-pub fn copy_mount(target: &Path) -> Result<OwnedFd> {
+pub(super) fn copy_of(directory: &OwnedFd) -> rustix::io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_RECURSIVE
         | OpenTreeFlags::AT_EMPTY_PATH;
-    open_tree(super::sources::open(target)?, "", flags)
+    open_tree(directory, "", flags)
+}
+
+/// A copy of the mount at `target` with all beneath it, attached nowhere.
+pub fn copy_mount(target: &Path) -> Result<OwnedFd> {
+    copy_of(&super::sources::open(target)?)
         .during(Layer::Mounts, format_args!("copy the mount at {}", target.display()))
 }
 
@@ -48,8 +52,7 @@ impl Extender {
     pub fn new(nodes: &[Node], writable: Vec<(PathBuf, OwnedFd)>) -> Result<Self> {
         const PREPARING: &str = "prepare the private root for later grants";
         let mut tree = Tree::entered(writable).during(Layer::Mounts, PREPARING)?;
-        let is_own =
-            |node: &&Node| matches!(node.content, Content::Scratch { .. } | Content::Home(_) | Content::Overlay { .. });
+        let is_own = |node: &&Node| node.content.is_own_and_writable();
         for node in nodes.iter().filter(is_own) {
             let mount = tree.find(&node.target).during(Layer::Mounts, PREPARING)?;
             tree.adopt(mount).during(Layer::Mounts, PREPARING)?;

@@ -1,4 +1,4 @@
-//! Placing Chock's files and mount points in a home directory that earlier calls have had to themselves.
+//! Placing Chock's files and mount points in an image, or in a home directory that earlier calls have had to themselves.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -55,10 +55,14 @@ fn read(tree: &Tree, target: &Path) -> Option<Vec<u8>> {
     Some(content)
 }
 
-pub(super) fn replace(tree: &Tree, target: &Path, make: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+pub(super) fn remove_leaf(tree: &Tree, target: &Path) {
     if let (Some(parent), Some(name)) = (holder(tree, target), target.file_name()) {
         _ = rustix::fs::unlinkat(parent, name, AtFlags::empty());
     }
+}
+
+pub(super) fn replace(tree: &Tree, target: &Path, make: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    remove_leaf(tree, target);
     match make() {
         // Another sandbox with the same home directory has just made it.
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),

@@ -1,4 +1,4 @@
-//! The private root: a read-only tmpfs that holds what a plan names and nothing else.
+//! The private root: a read-only tmpfs that holds what a plan names and nothing else, or an image with that on top.
 //!
 //! Each source is opened once, with no link on the way, and mounted by that descriptor. Mount points are made only on
 //! filesystems of Chock's own, so building a root never writes to the host.
@@ -7,6 +7,7 @@ mod amend;
 mod cover;
 mod extend;
 mod home;
+mod image;
 mod overlay;
 mod scratch;
 mod sources;
@@ -24,6 +25,8 @@ use rustix::mount::{self, MountAttrFlags, MountPropagationFlags, OpenTreeFlags};
 
 pub use self::amend::{Amender, CoverLayer};
 pub use self::extend::{Extender, attach_copy, copy_mount, copy_read_only};
+pub(crate) use self::image::overlay_for_unpacking;
+use self::overlay::Marks;
 use self::scratch::{ScratchArea, give_to_calls};
 use self::sources::Sources;
 use self::tree::Tree;
@@ -52,6 +55,8 @@ pub struct Layout<'a> {
     pub seal: Seal,
     /// As [`Plan::kept`](chock_policy::plan::Plan::kept).
     pub kept: Option<&'a Path>,
+    /// As [`Plan::inherited`](chock_policy::plan::Plan::inherited).
+    pub inherited: &'a [PathBuf],
     /// Whether grants may be added later, by an [`Extender`].
     pub is_extensible: bool,
 }
@@ -59,7 +64,7 @@ pub struct Layout<'a> {
 impl<'a> Layout<'a> {
     /// For a root that ends with its process, and never grows.
     pub fn fixed(nodes: &'a [Node], scratch: &'a Scratch, identity: Identity, seal: Seal) -> Self {
-        Self { nodes, scratch, identity, seal, kept: None, is_extensible: false }
+        Self { nodes, scratch, identity, seal, kept: None, inherited: &[], is_extensible: false }
     }
 }
 
@@ -116,10 +121,8 @@ pub fn enter(layout: Layout<'_>) -> Result<Entered> {
         crate::mountinfo::read()?.iter().flat_map(|mount| mount.point.ancestors().skip(1)).map(Into::into).collect();
     let umask = rustix::process::umask(rustix::fs::Mode::empty());
     let tree = Tree::new().during(Layer::Mounts, "create the private root")?;
-    let mut writable = Vec::new();
     if layout.is_extensible {
         give_to_calls(tree.root(), ".", layout.identity).during(Layer::Mounts, "hand over the private root")?;
-        writable.push(("/".into(), writable_copy(tree.root())?));
     }
     let scratch =
         ScratchArea::new(&tree, layout.scratch, layout.identity).during(Layer::Mounts, "create the scratch area")?;
@@ -139,6 +142,10 @@ pub fn enter(layout: Layout<'_>) -> Result<Entered> {
         builder.place(node)?;
     }
     let Builder { tree, scratch, unsealed, covers, bases, .. } = builder;
+    let mut writable = Vec::new();
+    if layout.is_extensible && !tree.is_image() {
+        writable.push(("/".into(), writable_copy(tree.root())?));
+    }
     for (target, base) in bases {
         if layout.is_extensible {
             writable.push((target, writable_copy(base.as_fd())?));
@@ -155,13 +162,13 @@ pub fn enter(layout: Layout<'_>) -> Result<Entered> {
 impl Builder<'_> {
     fn place(&mut self, Node { target, content }: &Node) -> Result<()> {
         let placing = format_args!("put {} in the sandbox", target.display());
-        if matches!(
-            content,
-            Content::Scratch { .. } | Content::Home(_) | Content::Writable(_) | Content::Overlay { .. }
-        ) {
+        if content.is_own_and_writable() || matches!(content, Content::Writable(_)) {
             self.writable.insert(target.clone());
         }
         let mount = match content {
+            Content::Image { layers, directory } => return self.place_image(layers, directory),
+            Content::Frame => return self.place_frame(target),
+            Content::Fixed { mode } => return self.place_fixed(target, *mode),
             Content::File(bytes) => return self.place_file(target, bytes).during(Layer::Mounts, placing),
             Content::Link(text) => return self.place_link(target, text).during(Layer::Mounts, placing),
             Content::Home(named) => return self.place_home(target, named.as_ref()),
@@ -209,19 +216,23 @@ impl Builder<'_> {
     fn place_file(&self, target: &Path, content: &[u8]) -> io::Result<()> {
         match self.used_home_above(target) {
             Some(home) => home::put_file(&self.tree, home, target, content),
-            None => self.in_place_of_any(target, || self.tree.file(target, content)),
+            None => self.in_place_of_any(target, FileType::RegularFile, || self.tree.file(target, content)),
         }
     }
 
     fn place_link(&self, target: &Path, text: &Path) -> io::Result<()> {
         match self.used_home_above(target) {
             Some(home) => home::put_link(&self.tree, home, target, text),
-            None => self.in_place_of_any(target, || self.tree.link(target, text)),
+            None => self.in_place_of_any(target, FileType::Symlink, || self.tree.link(target, text)),
         }
     }
 
-    /// A base may have a file of that name already.
-    fn in_place_of_any(&self, target: &Path, make: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    /// A base or an image may have a file of that name already.
+    fn in_place_of_any(&self, target: &Path, kind: FileType, make: impl Fn() -> io::Result<()>) -> io::Result<()> {
+        if self.tree.is_image() {
+            home::remove_leaf(&self.tree, target);
+            home::clear_the_way(&self.tree, "/".as_ref(), target, kind)?;
+        }
         match make() {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists && !self.bases.is_empty() => {
                 home::replace(&self.tree, target, make)
@@ -231,11 +242,17 @@ impl Builder<'_> {
     }
 
     fn place_home(&mut self, target: &Path, named: Option<&Source>) -> Result<()> {
-        let source = match named {
-            Some(source) => source.clone(),
-            None => Source { path: self.kept_directory("home")?, class: Class::System },
+        let mount = if let Some(source) = named {
+            self.sources.bind(source, NO_PRIVILEGE, true)?
+        } else if let Some(overlay) = self.inherited_home()? {
+            overlay
+        } else {
+            self.sources.bind(
+                &Source { path: self.kept_directory("home")?, class: Class::System },
+                NO_PRIVILEGE,
+                true,
+            )?
         };
-        let mount = self.sources.bind(&source, NO_PRIVILEGE, true)?;
         self.mount(&mount, target)?;
         self.used_home = Some(target.into());
         self.tree.adopt(&mount).during(Layer::Mounts, "put the home directory in the sandbox")
@@ -246,7 +263,8 @@ impl Builder<'_> {
         let lower = self.sources.bind(source, READ_ONLY, false)?;
         self.mount(&lower, target)?;
         let layer = self.scratch.layer().during(Layer::Mounts, placing)?;
-        let base = overlay::writable(&lower, &[], &layer, self.layout.identity, true).during(Layer::Mounts, placing)?;
+        let base = overlay::writable(&[&lower], &layer, self.layout.identity, self.marks(), true)
+            .during(Layer::Mounts, placing)?;
         attach(&base, &lower).during(Layer::Mounts, placing)?;
         self.tree.adopt(&base).during(Layer::Mounts, placing)?;
         self.bases.push((target.into(), base));
@@ -261,13 +279,25 @@ impl Builder<'_> {
             .during(Layer::Mounts, "close the place of later grants")
     }
 
+    fn is_on_host(&self) -> bool {
+        matches!(self.layout.scratch, Scratch::HostMemory { .. })
+    }
+
+    fn marks(&self) -> Marks {
+        match (self.layout.identity.privileged, self.layout.inherited) {
+            (false, _) => Marks::User,
+            (true, []) => Marks::Redirects,
+            (true, _) => Marks::NoNewRedirects,
+        }
+    }
+
     fn used_home_above(&self, target: &Path) -> Option<&Path> {
         self.used_home.as_deref().filter(|home| target.starts_with(home))
     }
 
     fn mount(&self, mount: &OwnedFd, target: &Path) -> Result<()> {
         let place = || {
-            if let Some(home) = self.used_home_above(target) {
+            if let Some(home) = self.used_home_above(target).or(self.tree.is_image().then_some("/".as_ref())) {
                 let wanted = if tree::is_directory(mount)? { FileType::Directory } else { FileType::RegularFile };
                 home::clear_the_way(&self.tree, home, target, wanted)?;
             }
@@ -332,14 +362,13 @@ impl Builder<'_> {
         // An overlay takes only layers that are mounted, so the lower one goes where the overlay will cover it.
         self.mount(&mount, target)?;
         // On the host, the project may get files to hide at any time. In a guest the file server hides those.
-        let is_amendable = layer.is_some() && matches!(self.layout.scratch, Scratch::HostMemory { .. });
-        let layer = match layer {
-            Some(path) => sources::open(path)?,
-            None if self.layout.kept.is_some() => {
+        let is_amendable = layer.is_some() && self.is_on_host();
+        let (layer, inherited) = match layer {
+            Some(path) => (sources::open(path)?, self.inherited(&path.join("upper"))?),
+            None => {
                 let name = blake3::hash(target.as_os_str().as_encoded_bytes()).to_hex();
-                sources::open(&self.kept_directory(&format!("cache-{name:.16}"))?)?
+                self.kept_layer(&format!("cache-{name:.16}"))?
             }
-            None => self.scratch.layer().during(Layer::Mounts, placing)?,
         };
         let cover = (is_amendable || !covers.is_empty()).then(|| {
             let layer = self.scratch.layer()?;
@@ -350,10 +379,9 @@ impl Builder<'_> {
         if let Some(pinned) = &pinned {
             attach(pinned, &mount).during(Layer::Mounts, placing)?;
         }
-        let above: Vec<_> = pinned.iter().chain(&cover).collect();
+        let layers: Vec<_> = inherited.iter().chain(&pinned).chain(&cover).chain([&mount]).collect();
         // What a guest has not synced dies with its machine, while the host's page cache outlives any sandbox.
-        let volatile = matches!(self.layout.scratch, Scratch::HostMemory { .. });
-        let overlay = overlay::writable(&mount, &above, &layer, self.layout.identity, volatile)
+        let overlay = overlay::writable(&layers, &layer, self.layout.identity, self.marks(), self.is_on_host())
             .during(Layer::Mounts, placing)
             .map_err(|error| error.remedy(overlay::REMEDY))?;
         self.covers.extend(cover.map(|directory| CoverLayer { target: target.into(), directory }));

@@ -19,17 +19,29 @@ fn by_descriptor(directory: &OwnedFd) -> String {
     format!("/proc/self/fd/{}", directory.as_raw_fd())
 }
 
-/// An overlay on `lower` that keeps its changes in the `upper` directory of `layer`, and takes up those already there.
-/// The layers `above` come between the two, topmost first.
+/// How an overlay records a directory that was renamed or made anew.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Marks {
+    /// All that an ordinary user may have, and what an image's layers have. A lower directory cannot be renamed.
+    User,
+    /// Root's, with which it can.
+    Redirects,
+    /// Root's, with no new redirects. Whoever reads a fork's changes could not follow one into its inherited layers.
+    NoNewRedirects,
+}
+
+/// An overlay on `layers`, topmost first. It keeps its changes in the `upper` directory of `layer`, and takes up those
+/// already there.
 pub(super) fn writable(
-    lower: &OwnedFd,
-    above: &[&OwnedFd],
+    layers: &[&OwnedFd],
     layer: &OwnedFd,
     identity: Identity,
+    marks: Marks,
     volatile: bool,
 ) -> io::Result<OwnedFd> {
+    let lowest = layers.last().ok_or(io::ErrorKind::InvalidInput)?;
     // The top of the overlay takes its owner and mode from the upper layer.
-    match rustix::fs::mkdirat(layer, "upper", (rustix::fs::fstat(lower)?.st_mode & 0o777 | 0o700).into()) {
+    match rustix::fs::mkdirat(layer, "upper", (rustix::fs::fstat(lowest)?.st_mode & 0o777 | 0o700).into()) {
         Ok(()) => give_to_calls(layer, "upper", identity)?,
         Err(Errno::EXIST) => {}
         Err(errno) => return Err(errno.into()),
@@ -43,12 +55,17 @@ pub(super) fn writable(
         rustix::fs::mkdirat(layer, "work", 0o700.into())?;
     }
     let (upper, work) = (open_directory(layer, "upper")?, open_directory(layer, "work")?);
-    let lower = above.iter().copied().chain([lower]).map(by_descriptor).collect::<Vec<_>>().join(":");
+    // An option's value has at most 255 bytes, so each layer goes by its bare number.
+    rustix::process::chdir("/proc/self/fd")?;
+    let lower = layers.iter().map(|layer| layer.as_raw_fd().to_string()).collect::<Vec<_>>().join(":");
     let (upper, work) = (by_descriptor(&upper), by_descriptor(&work));
     let mut options =
         vec![("lowerdir", &*lower), ("upperdir", &*upper), ("workdir", &*work), ("index", "off"), ("metacopy", "off")];
-    // Only root may have redirects, which let a directory of the lower layer be renamed.
-    options.push(if identity.privileged { ("redirect_dir", "on") } else { ("userxattr", "") });
+    options.push(match marks {
+        Marks::User => ("userxattr", ""),
+        Marks::Redirects => ("redirect_dir", "on"),
+        Marks::NoNewRedirects => ("redirect_dir", "follow"),
+    });
     // Otherwise the unmount would sync the whole of the host's filesystem.
     options.extend(volatile.then_some(("volatile", "")));
     new_filesystem("overlay", &options, NO_PRIVILEGE)

@@ -120,6 +120,6 @@ impl ScratchArea {
     pub fn put_away(self, tree: &Tree) -> io::Result<()> {
         rustix::process::fchdir(&self.area)?;
         rustix::mount::unmount(".", UnmountFlags::DETACH)?;
-        Ok(rustix::fs::unlinkat(tree.root(), STAGE.trim_start_matches('/'), AtFlags::REMOVEDIR)?)
+        Ok(rustix::fs::unlinkat(tree.first_root(), STAGE.trim_start_matches('/'), AtFlags::REMOVEDIR)?)
     }
 }

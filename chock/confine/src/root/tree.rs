@@ -21,6 +21,8 @@ const MAX_LOOKUP_TRIES: u32 = 1000;
 
 pub(super) struct Tree {
     root: OwnedFd,
+    /// The tmpfs, if an image covers it.
+    covered: Option<OwnedFd>,
     /// The id that this process makes files with.
     user: u32,
     /// The mounts on which a mount point may be made, by their ids.
@@ -53,7 +55,13 @@ impl Tree {
     pub fn new() -> io::Result<Self> {
         let root = new_filesystem("tmpfs", &[("mode", "0755")], NO_PRIVILEGE)?;
         attach(&root, rustix::fs::open(STAGE, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)?;
-        Ok(Self { own: vec![mount_id(&root)?], root, user: geteuid().as_raw(), writable: HashMap::new() })
+        Ok(Self {
+            own: vec![mount_id(&root)?],
+            root,
+            covered: None,
+            user: geteuid().as_raw(),
+            writable: HashMap::new(),
+        })
     }
 
     /// The root that this process has entered, with the writable copies that were kept.
@@ -63,7 +71,7 @@ impl Tree {
         for (target, copy) in copies {
             writable.insert(mount_id(find_in(&root, &target)?)?, (target, copy));
         }
-        Ok(Self { own: writable.keys().copied().collect(), root, user: geteuid().as_raw(), writable })
+        Ok(Self { own: writable.keys().copied().collect(), root, covered: None, user: geteuid().as_raw(), writable })
     }
 
     pub fn is_own(&self, object: impl AsFd) -> io::Result<bool> {
@@ -72,6 +80,23 @@ impl Tree {
 
     pub fn root(&self) -> BorrowedFd<'_> {
         self.root.as_fd()
+    }
+
+    /// The tmpfs, whatever covers it.
+    pub fn first_root(&self) -> BorrowedFd<'_> {
+        self.covered.as_ref().unwrap_or(&self.root).as_fd()
+    }
+
+    /// Makes an image the root. It stays writable.
+    pub fn cover_with(&mut self, image: OwnedFd) -> io::Result<()> {
+        attach(&image, &self.root)?;
+        self.adopt(&image)?;
+        self.covered = Some(std::mem::replace(&mut self.root, image));
+        Ok(())
+    }
+
+    pub fn is_image(&self) -> bool {
+        self.covered.is_some()
     }
 
     pub fn adopt(&mut self, filesystem: impl AsFd) -> io::Result<()> {
@@ -150,7 +175,7 @@ impl Tree {
 
     /// Makes this the process's root, read-only, and unmounts the old one.
     pub fn pivot(self) -> io::Result<()> {
-        sys::set_mount_attributes(self.root(), MountAttrFlags::MOUNT_ATTR_RDONLY, None, false)?;
+        sys::set_mount_attributes(self.first_root(), MountAttrFlags::MOUNT_ATTR_RDONLY, None, false)?;
         rustix::process::fchdir(&self.root)?;
         rustix::process::pivot_root(".", ".")?;
         rustix::mount::unmount(".", UnmountFlags::DETACH)?;

@@ -16,6 +16,8 @@ pub struct CallOptions {
     pub debug: bool,
     /// Set where a call writes straight to the host's files.
     pub refuse_set_id: bool,
+    /// Set where a call may be root.
+    pub has_root: bool,
 }
 
 impl Table {
@@ -33,6 +35,9 @@ impl Table {
                 "debuggers; the pid namespace and Landlock keep them to the call's own processes",
                 tracing,
             );
+        }
+        if options.has_root {
+            table.refuse_what_root_probes();
         }
         if options.refuse_set_id {
             table.refuse_set_id();
@@ -137,7 +142,7 @@ impl Table {
         );
         self.add(
             Allow,
-            "ids and capabilities; one id is mapped and no capability is held, so nothing changes",
+            "ids and capabilities, among those of the sandbox's own user namespace",
             calls!(
                 SYS_getuid SYS_geteuid SYS_getresuid SYS_getgid SYS_getegid SYS_getresgid SYS_getgroups SYS_setuid
                 SYS_setreuid SYS_setresuid SYS_setfsuid SYS_setgid SYS_setregid SYS_setresgid SYS_setfsgid SYS_setgroups
@@ -182,6 +187,13 @@ impl Table {
             ),
         );
         self.add(Fail(EAFNOSUPPORT), "only the listed kinds of socket exist", calls!(SYS_socket SYS_socketpair));
+    }
+
+    /// `su`, `sshd` and the scripts of packages try these as root, and go on without them.
+    fn refuse_what_root_probes(&mut self) {
+        self.add(Fail(ENOSYS), "keyrings belong to no namespace", calls!(SYS_add_key SYS_request_key SYS_keyctl));
+        self.add(Fail(ENOSYS), "a file handle opens a file with no path", calls!(SYS_name_to_handle_at));
+        self.add(Fail(EPERM), "changes the root", calls!(SYS_chroot));
     }
 
     fn kill_dangerous_calls(&mut self) {

@@ -201,7 +201,11 @@ mod tests {
     }
 
     fn tables() -> Vec<Table> {
-        let options = [(false, false), (true, true)].map(|(debug, refuse_set_id)| CallOptions { debug, refuse_set_id });
+        let options = [(false, false), (true, true)].map(|(debug, refuse_set_id)| CallOptions {
+            debug,
+            refuse_set_id,
+            has_root: debug,
+        });
         let monitor =
             Table::for_monitor(&[(libc::SYS_read, "read", "test"), (libc::SYS_mmap, "mmap", "test")], &[0xae80]);
         let reporting = Table::for_call(options[0]).reporting(&[libc::SYS_openat, libc::SYS_sendmsg], Mark([7, 8]));
@@ -243,7 +247,7 @@ mod tests {
 
     #[test]
     fn the_dangerous_calls_kill_whatever_the_options() {
-        let table = Table::for_call(CallOptions { debug: true, refuse_set_id: false });
+        let table = Table::for_call(CallOptions { debug: true, ..CallOptions::default() });
         assert!(table.report().killed >= 31);
         for call in [
             libc::SYS_mount,

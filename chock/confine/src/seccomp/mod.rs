@@ -6,6 +6,7 @@ mod compile;
 mod listener;
 mod monitor_table;
 mod reporting;
+mod unpacking_table;
 
 use std::collections::BTreeMap;
 

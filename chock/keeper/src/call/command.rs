@@ -1,14 +1,16 @@
 //! The process that becomes the command: the last layers, then exec.
 
 use std::ffi::{CString, OsStr};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use chock_confine::call::Profile;
 use chock_confine::sys;
-use chock_confine::{During, Layer, Result};
+use chock_confine::{During, Error, Layer, Result};
+use chock_policy::User;
+use chock_policy::user::Account;
 use chock_wire::Call;
 use nix::errno::Errno;
 use rustix::fs::Access;
@@ -21,6 +23,7 @@ const LAYER: Layer = Layer::Process;
 pub const REFUSED: i32 = 125;
 const CANNOT_RUN: i32 = 126;
 const NOT_FOUND: i32 = 127;
+const MAX_TABLE_BYTES: u64 = 16 << 20;
 
 pub fn run(handshake: &OwnedFd, profile: &Profile) -> i32 {
     match confine(handshake, profile).and_then(|()| take_request(handshake, profile)) {
@@ -61,18 +64,38 @@ fn take_request(handshake: &OwnedFd, profile: &Profile) -> Result<Call> {
     let exec_request = ExecRequest::receive(handshake);
     // The exec would do this, but the syscall tracer has to read its arguments first.
     set_dumpable_behavior(DumpableBehavior::Dumpable).during(LAYER, "open the command to the tracer")?;
-    let ExecRequest { call, stdio: [input, output, errors] } = exec_request.during(LAYER, "hear from the keeper")?;
+    let ExecRequest { mut call, stdio: [input, output, errors] } =
+        exec_request.during(LAYER, "hear from the keeper")?;
     rustix::stdio::dup2_stdin(input).during(LAYER, "connect the standard streams")?;
     rustix::stdio::dup2_stdout(&output).during(LAYER, "connect the standard streams")?;
     rustix::stdio::dup2_stderr(errors).during(LAYER, "connect the standard streams")?;
     if call.terminal.is_some() {
         rustix::process::ioctl_tiocsctty(output).during(LAYER, "take the terminal")?;
     }
+    let account = call.user.as_ref().map(look_up).transpose()?;
+    if let Some(Account { name, home, .. }) = &account {
+        for (variable, value) in [("HOME", home), ("USER", name), ("LOGNAME", name)] {
+            if call.environment.iter().all(|(set, _)| set != variable) {
+                call.environment.push((variable.into(), value.into()));
+            }
+        }
+    }
+    profile.become_user(account.as_ref())?;
     std::env::set_current_dir(&call.directory)
         .during(LAYER, format_args!("enter {:?} in the sandbox", call.directory))?;
     profile.limit_command()?;
     sys::unblock_signals().during(LAYER, "unblock signals")?;
     Ok(call)
+}
+
+/// The tables are read as they are now, since an earlier call may have added the user.
+fn look_up(user: &User) -> Result<Account> {
+    let table = |path: &str| {
+        let mut bytes = Vec::new();
+        _ = std::fs::File::open(path).map(|file| file.take(MAX_TABLE_BYTES).read_to_end(&mut bytes));
+        String::from_utf8_lossy(&bytes).into_owned()
+    };
+    user.resolve(&table("/etc/passwd"), &table("/etc/group")).map_err(|bad| Error::in_layer(Layer::Identity, bad))
 }
 
 /// Finds the program as a shell would, without an exec attempt in the log for each directory of PATH.

@@ -1,6 +1,7 @@
 //! What all of a sandbox's calls share.
 
 use std::cell::Cell;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
 use chock_confine::call::Profile;
@@ -13,4 +14,11 @@ pub struct CallContext<'a> {
     pub birthplace: Cell<Option<Birthplace>>,
     /// A directory of the capped scratch area.
     pub scratch: Option<PathBuf>,
+}
+
+impl CallContext<'_> {
+    /// What a PID 1 that has this socket must keep open.
+    pub fn needed_with<'a>(&'a self, socket: &'a OwnedFd) -> Vec<BorrowedFd<'a>> {
+        self.profile.users.iter().map(AsFd::as_fd).chain([socket.as_fd()]).collect()
+    }
 }

@@ -1,6 +1,6 @@
 //! A call's own PID 1. It enters the namespaces, forks the command, passes signals on and reaps. It never execs.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use chock_confine::cgroup::Birth;
@@ -41,7 +41,8 @@ pub fn run(handshake: &OwnedFd, context: &CallContext<'_>, birth: Birth) -> i32 
 fn start_command(handshake: &OwnedFd, context: &CallContext<'_>, birth: Birth) -> Result<Pid> {
     context.profile.enter_namespaces(context.cgroup, birth)?;
     // SAFETY: this is a fresh fork, which has used the cgroup's descriptors for the last time and drops none of the keeper's.
-    unsafe { sys::close_all_except(&[handshake.as_fd()]) }.during(Layer::Process, "close inherited descriptors")?;
+    unsafe { sys::close_all_except(&context.needed_with(handshake)) }
+        .during(Layer::Process, "close inherited descriptors")?;
     Ok(process::fork(Namespaces::empty(), || command::run(handshake, &context.profile))?.pid)
 }
 

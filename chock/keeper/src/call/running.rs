@@ -6,10 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use chock_audit::syscall::Waiting;
+use chock_audit::syscall::{self, Waiting};
 use chock_confine::cgroup::Controller;
 use chock_confine::process::Status;
 use chock_confine::seccomp::{Action, Listener};
+use chock_confine::users::Caller;
 use chock_confine::{During, Error, Layer, Result};
 use chock_wire::{CallId, Ended, FromKeeper, How, Limit, Stream};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -297,13 +298,20 @@ impl Call {
             listener.answer(&held, other_answer);
             return Ok(());
         }
-        let release =
-            || if refusal.is_some() { listener.answer(&held, refusal) } else { renamer.release(listener, &held) };
-        let waiting = Waiting { call: self.id, thread, number, arguments, refusal };
+        let caller = context.profile.users.as_ref().map_or(Caller::Owner, |users| users.caller(thread));
+        let release = || {
+            if refusal.is_some() { listener.answer(&held, refusal) } else { renamer.release(listener, &held, caller) }
+        };
+        let traced = match caller {
+            Caller::Owner => syscall::Caller::Own,
+            Caller::Root => syscall::Caller::Root,
+            Caller::Other(ids) => syscall::Caller::Other(ids.uid),
+        };
+        let waiting = Waiting { call: self.id, thread, number, arguments, refusal, caller: traced };
         if !std::mem::replace(&mut self.has_been_traced, true) {
             trace.check(&waiting)?;
         }
-        trace.record(&waiting, release, control)
+        caller.lend_ids(|| trace.record(&waiting, release, control))?
     }
 
     /// Whether any process is still under the call's filter. The kernel hangs the listener up after the last one.

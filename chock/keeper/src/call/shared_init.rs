@@ -46,7 +46,8 @@ impl SharedInit {
     /// Returns once the namespaces are made.
     pub fn start(context: &mut CallContext<'_>) -> Result<Self> {
         let (requests, inner) = packet::pair().during(LAYER, "create a socket pair")?;
-        let process = chock_confine::call::fork(context.birthplace.take(), |birth| run(&inner, context, birth))?;
+        let (has_all_users, birthplace) = (context.profile.users.is_some(), context.birthplace.take());
+        let process = chock_confine::call::fork(has_all_users, birthplace, |birth| run(&inner, context, birth))?;
         drop(inner);
         let (answer, _) = packet::receive_value::<std::result::Result<u64, String>>(&requests)
             .during(LAYER, "start the calls' PID 1")?;
@@ -91,7 +92,7 @@ fn run(requests: &OwnedFd, context: &mut CallContext<'_>, birth: Birth) -> i32 {
 fn enter(requests: &OwnedFd, context: &CallContext<'_>, birth: Birth) -> Result<u64> {
     context.profile.enter_shared_namespaces(context.cgroup, birth)?;
     // SAFETY: this is a fresh fork, which has used the cgroup's descriptors for the last time and drops none of the keeper's.
-    unsafe { sys::close_all_except(&[requests.as_fd()]) }.during(LAYER, "close inherited descriptors")?;
+    unsafe { sys::close_all_except(&context.needed_with(requests)) }.during(LAYER, "close inherited descriptors")?;
     Ok(rustix::fs::stat("/proc/self/ns/pid").during(LAYER, "find the calls' pid namespace")?.st_ino)
 }
 

@@ -46,9 +46,11 @@ impl Standby {
                 init.fork_command(number, &inner)?;
                 Parent::Shared(init, number)
             }
-            None => Parent::Own(chock_confine::call::fork(context.birthplace.take(), |birth| {
-                reaper::run(&inner, context, birth)
-            })?),
+            None => Parent::Own(chock_confine::call::fork(
+                context.profile.users.is_some(),
+                context.birthplace.take(),
+                |birth| reaper::run(&inner, context, birth),
+            )?),
         };
         Ok(Self { parent, handshake })
     }

@@ -3,7 +3,9 @@
 use std::ffi::{CString, OsStr};
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, RenameFlags, ResolveFlags, Stat, Timespec, Timestamps};
+use rustix::fs::{
+    AtFlags, Dir, FileType, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Stat, Timespec, Timestamps, Uid,
+};
 use rustix::io::{Errno, Result};
 use rustix::path::Arg;
 
@@ -66,6 +68,7 @@ fn move_entry(from: &OwnedFd, name: &OsStr, to: &OwnedFd, new_name: &OsStr) -> R
         let name = std::os::unix::ffi::OsStrExt::from_bytes(name.as_bytes());
         move_entry(&old, name, &new, name)?;
     }
+    rustix::fs::fchown(&new, Some(Uid::from_raw(status.st_uid)), Some(Gid::from_raw(status.st_gid)))?;
     rustix::fs::fchmod(&new, Mode::from_raw_mode(status.st_mode))?;
     rustix::fs::futimens(&new, &times(&status))?;
     rustix::fs::unlinkat(from, name, AtFlags::REMOVEDIR)

@@ -1,6 +1,6 @@
-//! Renaming a directory of the project without root.
+//! Renaming a directory of the project or of an image without root.
 //!
-//! An overlay that an ordinary user mounted cannot rename a directory that its lower layer has, and answers `EXDEV`. So
+//! An overlay that an ordinary user mounted, an image's and a fork's cannot rename a directory that its lower layer has, and answers `EXDEV`. So
 //! the filter holds each rename. If it is one of those, a helper first moves the whole directory into the upper layer, and
 //! then lets the system call go on.
 //!
@@ -19,9 +19,10 @@ use chock_confine::identity::Identity;
 use chock_confine::privileges::without_capabilities;
 use chock_confine::process::{self, Child, Namespaces};
 use chock_confine::seccomp::{Listener, Notification};
+use chock_confine::users::Caller;
 use chock_confine::{During, Layer, Result};
-use chock_policy::plan::{Content, Node};
-use rustix::fs::{AtFlags, CWD, Dev, FileType, Mode, OFlags, RenameFlags, ResolveFlags};
+use chock_policy::plan::{Content, Node, Plan, Scratch};
+use rustix::fs::{Access, AtFlags, CWD, Dev, FileType, Mode, OFlags, RenameFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
@@ -36,7 +37,7 @@ struct Entry {
 
 #[derive(Default)]
 pub struct Renamer {
-    /// The overlays that need this help. There are none under root.
+    /// The overlays that may need this help.
     overlays: Vec<Dev>,
     helpers: Vec<Child>,
 }
@@ -80,21 +81,44 @@ impl Entry {
         names.is_ok_and(|names| !names.is_empty())
     }
 
-    fn device(&self) -> Option<Dev> {
-        Some(rustix::fs::fstat(&self.parent).ok()?.st_dev)
+    /// The filesystem and the mount that it is on.
+    fn place(&self) -> Option<(Dev, u64)> {
+        let status = rustix::fs::statx(&self.parent, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID).ok()?;
+        Some((rustix::fs::makedev(status.stx_dev_major, status.stx_dev_minor), status.stx_mnt_id))
+    }
+
+    /// Whether the user who has this process's real ids may add or remove this name.
+    fn may_be_changed(&self) -> bool {
+        let is_foreign = rustix::fs::statat(&self.parent, &self.name, AtFlags::SYMLINK_NOFOLLOW)
+            .is_ok_and(|status| status.st_uid != rustix::process::getuid().as_raw());
+        let is_sticky = rustix::fs::fstat(&self.parent).is_ok_and(|status| status.st_mode & libc::S_ISVTX != 0);
+        let access = rustix::fs::accessat(&self.parent, ".", Access::WRITE_OK | Access::EXEC_OK, AtFlags::empty());
+        access.is_ok() && !(is_sticky && is_foreign)
     }
 }
 
 impl Renamer {
-    pub fn is_needed(identity: Identity, nodes: &[Node]) -> bool {
-        !identity.privileged && nodes.iter().any(|node| matches!(node.content, Content::Overlay { .. }))
+    pub fn is_needed(identity: Identity, plan: &Plan) -> bool {
+        let lacks_redirects = |node: &Node| match node.content {
+            Content::Overlay { .. } => !identity.privileged || !plan.inherited.is_empty(),
+            Content::Image { .. } => matches!(plan.scratch, Scratch::HostMemory { .. }),
+            _ => false,
+        };
+        plan.nodes.iter().any(lacks_redirects)
     }
 
     /// For a keeper that has entered the root made of `nodes`.
     pub fn new(nodes: &[Node]) -> Result<Self> {
         let mut overlays = Vec::new();
-        for node in nodes.iter().filter(|node| matches!(node.content, Content::Overlay { .. })) {
-            overlays.push(rustix::fs::stat(&node.target).during(Layer::Mounts, "find an overlay")?.st_dev);
+        let may_be_one = |node: &&Node| {
+            matches!(node.content, Content::Overlay { .. } | Content::Image { .. } | Content::Home(None))
+        };
+        for Node { target, .. } in nodes.iter().filter(may_be_one) {
+            if rustix::fs::statfs(target).during(Layer::Mounts, "find an overlay")?.f_type
+                == libc::OVERLAYFS_SUPER_MAGIC
+            {
+                overlays.push(rustix::fs::stat(target).during(Layer::Mounts, "find an overlay")?.st_dev);
+            }
         }
         Ok(Self { overlays, helpers: Vec::new() })
     }
@@ -119,16 +143,21 @@ impl Renamer {
         if !old.is_directory() && !is_exchange {
             return None;
         }
-        let (new, device) = (Entry::at(&path_of(thread, new.0, new.1)?)?, old.device()?);
-        (self.overlays.contains(&device) && new.device() == Some(device)).then_some((old, new, flags))
+        let (new, place) = (Entry::at(&path_of(thread, new.0, new.1)?)?, old.place()?);
+        (self.overlays.contains(&place.0) && new.place() == Some(place)).then_some((old, new, flags))
     }
 
     /// Lets a held system call go on, with help if it needs any. Says whether its thread was still there.
-    pub fn release(&mut self, listener: &Listener, held: &Notification) -> bool {
+    pub fn release(&mut self, listener: &Listener, held: &Notification, caller: Caller) -> bool {
         let Some((old, new, flags)) = self.parse(held) else { return listener.answer(held, None) };
         // Only a try tells whether the overlay can do it, and most renames are of directories that a call has made.
         let rename = || rustix::fs::renameat_with(&old.parent, &old.name, &new.parent, &new.name, flags);
-        match without_capabilities(rename) {
+        let tried = match caller {
+            Caller::Owner => without_capabilities(rename),
+            Caller::Other(_) if !old.may_be_changed() || !new.may_be_changed() => return listener.answer(held, None),
+            Caller::Root | Caller::Other(_) => Ok(rename()),
+        };
+        match tried {
             Ok(Ok(())) => return listener.answer(held, Some(0)),
             // The overlay looks for this fault only later, and a rename that fails should copy nothing.
             Ok(Err(Errno::XDEV)) if !flags.contains(RenameFlags::EXCHANGE) && new.has_entries() => {

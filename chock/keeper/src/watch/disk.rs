@@ -65,7 +65,11 @@ impl Watched {
             Content::Writable(copy) if copy.path.starts_with(&cap.layer) => {
                 Some((node.target.clone(), copy.path.clone()))
             }
+            Content::Image { .. } => Some((node.target.clone(), plan.kept.as_ref()?.join("root/upper"))),
             Content::Home(Some(named)) => Some((node.target.clone(), named.path.clone())),
+            Content::Home(None) if !plan.inherited.is_empty() => {
+                Some((node.target.clone(), plan.kept.as_ref()?.join("home-changes/upper")))
+            }
             Content::Home(None) => Some((node.target.clone(), plan.kept.as_ref()?.join("home"))),
             _ => None,
         };

@@ -1,12 +1,14 @@
 //! `chock verify`: whether a log is what its sandbox wrote.
 
-use chock_audit::{Anchor, Integrity, PublicKey, SealKey, Verification};
+use chock_audit::{Anchor, Integrity, LogReader, PublicKey, SealKey, Verification};
 use chock_common::Context as _;
+use serde::Deserialize;
 
 use super::{Found, Which, print};
 use crate::audit::{anchors, key_path};
 use crate::error::Result;
 use crate::home::{Home, create_private, resolve};
+use crate::policy::Parent;
 use crate::state::Stored;
 
 #[derive(Debug, clap::Args)]
@@ -69,6 +71,26 @@ impl Keys {
     }
 }
 
+/// For the log of a fork whose parent is still here: says so if the parent's log lacks the record that it goes on from.
+fn break_with_parent(found: &Found) -> Result<Option<String>> {
+    if found.stored.is_none() {
+        return Ok(None);
+    }
+    let mut own = LogReader::open(&found.path)?;
+    let first =
+        own.next_row()?.and_then(|row| serde_json::from_str::<serde_json::Value>(&row.json()).ok()).unwrap_or_default();
+    let Ok(link) = Parent::deserialize(&first["enforced"]["parent"]) else { return Ok(None) };
+    let is_there = |parent: &Stored| parent.record.created == link.created && link.seq > 0 && parent.log().is_file();
+    let Some(parent) = Stored::find(&Home::find()?, &link.sandbox)?.filter(is_there) else { return Ok(None) };
+    let mut reader = LogReader::open(&parent.log())?;
+    while let Ok(Some(row)) = reader.next_row() {
+        if row.seq == link.seq && *row.hash == link.hash {
+            return Ok(None);
+        }
+    }
+    Ok(Some(format!("it goes on from record {} of sandbox {}, which that log no longer has", link.seq, link.sandbox)))
+}
+
 impl Verify {
     pub fn perform(self) -> Result<u8> {
         if self.show_key {
@@ -76,7 +98,14 @@ impl Verify {
             create_private(&home.state)?;
             return print(SealKey::open_or_create(&key_path(&home))?.public()).map(|()| 0);
         }
-        let verification = self.keys.verify(&self.which.find()?)?;
+        let found = self.which.find()?;
+        let mut verification = self.keys.verify(&found)?;
+        if verification.status != Integrity::Tampered
+            && let Some(reason) = break_with_parent(&found)?
+        {
+            verification =
+                Verification { status: Integrity::Tampered, first_bad: Some(1), reason: Some(reason), ..verification };
+        }
         match self.json {
             true => print(serde_json::to_string(&verification).doing("describe the verdict")?)?,
             false => print(&verification)?,

@@ -3,7 +3,6 @@
 mod instructions;
 mod served;
 
-use std::path::Path;
 use std::sync::mpsc;
 
 use chock_common::Context as _;
@@ -43,11 +42,11 @@ impl Mcp {
         let mut policy = self.options.load()?;
         let sandbox = open(&mut policy)?;
         super::say(format_args!("serving sandbox {} over MCP on standard input and output", sandbox.name()));
+        policy.directory = sandbox.directory().into();
         let setting = Setting {
             project: policy.project.clone(),
             instructions: instructions::for_model(&policy, sandbox.name()),
-            // Models write for bash. The sandbox has the host's /bin.
-            shell: if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" }.into(),
+            shell: sandbox.shell().into(),
             file_tool: vec![INNER_EXECUTABLE.into(), FILE_TOOL.into()],
         };
         let (report, outcome) = mpsc::channel();

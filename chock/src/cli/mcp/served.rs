@@ -33,12 +33,8 @@ impl Served {
 
 impl chock_mcp::Sandbox for Served {
     fn start(&self, launch: Launch, is_cancelled: IsCancelled) -> chock_mcp::Result<Started> {
-        let call = Call {
-            args: launch.args.into_iter().map(Into::into).collect(),
-            environment: Vec::new(),
-            directory: launch.directory.map_or_else(|| self.directory.clone(), |it| self.directory.join(it)).into(),
-            terminal: None,
-        };
+        let directory = launch.directory.map_or_else(|| self.directory.clone(), |it| self.directory.join(it));
+        let call = Call::new(launch.args.into_iter().map(Into::into).collect(), directory);
         self.with_server(|server| {
             let mut call = server.with_sandbox(|sandbox| Ok(sandbox.gate()))?.admit(call, is_cancelled)?;
             (call.options.timeout, call.options.is_discreet) = (launch.timeout, true);

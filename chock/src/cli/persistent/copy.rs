@@ -20,7 +20,6 @@ use crate::error::{Error, Result};
 use crate::exit::REFUSED;
 use crate::files::unnamed_file;
 use crate::home::{Home, resolve};
-use crate::policy::start_directory;
 use crate::protocol::{self, Reply, Request};
 use crate::state::Stored;
 
@@ -44,8 +43,7 @@ fn in_sandbox(word: &OsStr) -> Option<(Name, &Path)> {
 
 fn start(stored: &Stored, words: [&OsStr; 3], input: BorrowedFd<'_>, output: BorrowedFd<'_>) -> Result<UnixStream> {
     let args = [INNER_EXECUTABLE.as_ref()].into_iter().chain(words).map(OsString::from).collect();
-    let directory = start_directory(&stored.record.project).into();
-    let call = Call { args, environment: Vec::new(), directory, terminal: None };
+    let call = Call::new(args, stored.start_directory());
     let stream = protocol::connect(stored)?;
     protocol::ask(&stream, &Request::Attach(call, None), &[input, output, io::stderr().as_fd()])?;
     Ok(stream)

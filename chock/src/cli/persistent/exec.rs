@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use chock_audit::Ending;
 use chock_common::Context as _;
-use chock_policy::{Name, Timeout, Variable};
+use chock_policy::{Name, Timeout, User, Variable};
 use chock_wire::Call;
 use serde_json::json;
 
@@ -18,7 +18,6 @@ use crate::error::Result;
 use crate::exit::{Exit, REFUSED};
 use crate::home::Home;
 use crate::plan::chosen_variables;
-use crate::policy::start_directory;
 use crate::protocol::{self, Reply, Request};
 use crate::state::Stored;
 
@@ -37,6 +36,9 @@ pub struct Exec {
     /// Start in this directory of the sandbox
     #[arg(long, value_name = "DIRECTORY")]
     cwd: Option<PathBuf>,
+    /// Run as this user, in a sandbox that has an image or was started with `--user`
+    #[arg(long, value_name = "USER[:GROUP]")]
+    user: Option<User>,
     /// End the call after this long; it cannot extend the policy's limit
     #[arg(long, value_name = "TIME")]
     timeout: Option<Timeout>,
@@ -74,7 +76,7 @@ impl Exec {
     }
 
     fn directory(&self, stored: &Stored) -> PathBuf {
-        let usual = start_directory(&stored.record.project);
+        let usual = stored.start_directory();
         self.cwd.as_ref().map_or_else(|| usual.clone(), |chosen| usual.join(chosen))
     }
 
@@ -85,6 +87,7 @@ impl Exec {
         let streams: Vec<_> = caller.stdio()?.into_iter().flatten().collect();
         let mut call = caller.call(self.command.clone(), &self.directory(&stored));
         call.environment.extend(variables);
+        call.user.clone_from(&self.user);
         let request = Request::Attach(call, self.timeout.map(Timeout::duration));
         protocol::ask(&stream, &request, &streams.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
         drop(streams);
@@ -97,8 +100,8 @@ impl Exec {
 
     fn detach(&self) -> Result<u8> {
         let (name, stored) = (&self.name, Stored::open(&Home::find()?, &self.name)?);
-        let (environment, directory) = (chosen_variables(&self.env)?, self.directory(&stored).into());
-        let call = Call { args: self.command.clone(), environment, directory, terminal: None };
+        let (environment, directory) = (chosen_variables(&self.env)?, self.directory(&stored));
+        let call = Call { environment, user: self.user.clone(), ..Call::new(self.command.clone(), directory) };
         let request = Request::Detach(call, self.timeout.map(Timeout::duration));
         let Reply::Detached { id, output } = protocol::exchange(&stored, &request)? else {
             return Err(protocol::unexpected());

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod copy;
 mod exec;
+mod fork;
 mod grant;
 mod homes;
 mod list;
@@ -14,6 +15,7 @@ mod start;
 pub use self::checkpoint::{Checkpoint, Restore};
 pub use self::copy::Copy;
 pub use self::exec::Exec;
+pub use self::fork::Fork;
 pub use self::grant::Grant;
 pub use self::homes::Homes;
 pub use self::list::List;

@@ -11,7 +11,7 @@ use crate::home::Home;
 use crate::protocol::{self, Request};
 use crate::state::{self, Life, Stored};
 use crate::text::count;
-use crate::{retention, workspace};
+use crate::{images, retention, workspace};
 
 #[derive(Debug, clap::Args)]
 pub struct Stop {
@@ -120,6 +120,11 @@ impl Prune {
         }
         let applies = workspace::prune(&home, least_age, &say)?;
         state::clear_doomed(&state::sandboxes(&home));
+        state::frozen::remove_unclaimed(&home.state)?;
+        let store = images::open_store(&home)?;
+        if store.try_take_whole() {
+            images::remove_garbage(&home, &store, |_| false)?;
+        }
         // The index still has the names of the runs that are gone.
         state::Index::invalidate(&state::sandboxes(&home));
         say(format_args!("finished runs removed, with their logs: {removed}"));

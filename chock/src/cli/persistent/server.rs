@@ -5,11 +5,13 @@ use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
 use std::sync::{Arc, PoisonError, RwLock, Weak};
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use chock_common::Context as _;
+use chock_policy::Name;
 use chock_wire::Call;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -27,6 +29,8 @@ const FAREWELL: Duration = Duration::from_secs(2);
 pub struct Server {
     /// Taken when it stops.
     sandbox: RwLock<Option<Sandbox>>,
+    /// Forks start there too, so that a relative path in the environment means the same to them.
+    started_in: PathBuf,
 }
 
 /// Lets go of the terminal and the streams of the command that started it, which tells that command to return.
@@ -55,7 +59,8 @@ pub fn supervise(sandbox: Sandbox, ready: impl FnOnce(Weak<Server>) -> Result<()
     sandbox.workspace().warnings.iter().for_each(crate::cli::say);
     sandbox.gate().reminder().into_iter().for_each(crate::cli::say);
 
-    let server = Arc::new(Server { sandbox: RwLock::new(Some(sandbox)) });
+    let started_in = std::env::current_dir().unwrap_or_default();
+    let server = Arc::new(Server { sandbox: RwLock::new(Some(sandbox)), started_in });
     let served = ready(Arc::downgrade(&server)).and_then(|()| accept_until(&server, &listener, &signals.into()));
     _ = fs::remove_file(socket);
     let sandbox = server.sandbox.write().unwrap_or_else(PoisonError::into_inner).take();
@@ -111,6 +116,7 @@ impl Server {
             Request::Restore(tag) => self.restore(&tag).map(|said| Some(Reply::Done(said))),
             Request::ListProcesses => self.with_sandbox(Sandbox::processes).map(|all| Some(Reply::Processes(all))),
             Request::Grant(grants) => self.grant(grants).map(|said| Some(Reply::Done(said))),
+            Request::Fork(tag, names) => self.fork(tag.as_deref(), &names).map(|said| Some(Reply::Done(said))),
             Request::Cancel(id) => self.with_sandbox(|sandbox| sandbox.cancel(id)).map(|()| Some(Reply::Cancelled)),
         });
         if let Some(reply) = reply.unwrap_or_else(|error| Some(Reply::Failed(error.to_string()))) {
@@ -127,6 +133,11 @@ impl Server {
         let mut sandbox = self.sandbox.write().unwrap_or_else(PoisonError::into_inner);
         let restored = sandbox.as_mut().ok_or_else(|| Error::state("the sandbox has stopped"))?.restore(tag)?;
         Ok([vec![format!("went back to checkpoint {tag}")], restored.notes].concat())
+    }
+
+    fn fork(&self, tag: Option<&str>, names: &[Name]) -> Result<Vec<String>> {
+        let (forks, notes) = self.with_sandbox(|sandbox| sandbox.fork(tag, names))?;
+        Ok([notes, super::fork::start_all(&forks, &self.started_in)?].concat())
     }
 
     fn grant(&self, grants: protocol::Grants) -> Result<Vec<String>> {

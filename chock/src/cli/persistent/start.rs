@@ -57,6 +57,10 @@ impl Start {
     }
 }
 
+pub(super) fn is_running(name: &Name) -> String {
+    format!("sandbox {name} is running; use it with `chock exec {name} -- COMMAND`")
+}
+
 /// Runs `chock start --supervise ARGUMENTS`, and returns once the sandbox is ready.
 pub(super) fn launch(name: &Name, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<u8> {
     // The supervisor must not keep open whatever the caller's shell left here.
@@ -71,7 +75,7 @@ pub(super) fn launch(name: &Name, arguments: impl IntoIterator<Item = impl AsRef
         .map_or(Ok(0), |mut said| said.read_to_end(&mut ready))
         .doing("hear from the supervisor")?;
     if ready == server::READY {
-        say(format_args!("sandbox {0} is running; use it with `chock exec {0} -- COMMAND`", name));
+        say(is_running(name));
         return Ok(0);
     }
     match supervisor.wait().doing("wait for the supervisor")? {

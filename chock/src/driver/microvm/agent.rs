@@ -10,8 +10,8 @@ use chock_common::{Context as _, lock};
 use chock_wire::agent::{DONE, Request};
 
 use crate::driver::interface::scaled;
-use crate::driver::launcher::Launcher;
 use crate::error::{Error, Result};
+use crate::spawner::Launcher;
 
 const ANSWER: Duration = Duration::from_secs(120);
 /// How often to look whether the sandbox has ended, while its agent has not connected.

@@ -23,9 +23,9 @@ use super::monitor::{self, Blueprint, MONITOR, Shape};
 use super::saving::Saver;
 use super::shares::Shares;
 use crate::driver::interface::{KnownDisk, Machine, Memory};
-use crate::driver::launcher::Launcher;
-use crate::driver::spawner;
 use crate::error::{Error, Result, printable};
+use crate::spawner;
+use crate::spawner::Launcher;
 
 const KEPT_CONSOLE_BYTES: usize = 8 * 1024;
 const SHOWN_CONSOLE_LINES: usize = 12;
@@ -52,6 +52,7 @@ pub enum Origin {
     Cold { kernel: File, initramfs: File },
     Snapshot { pages: File, saved: Saved, slot: SnapshotSlot },
     Checkpoint { pages: File, saved: Saved },
+    Fork { pages: File, saved: Saved },
 }
 
 fn no_image(error: chock_image::Error) -> Error {
@@ -87,6 +88,7 @@ pub fn spawn_monitor(
     let (origin, files, resume, snapshot) = match origin {
         Origin::Cold { kernel, initramfs } => ("cold", vec![kernel, initramfs], None, None),
         Origin::Snapshot { pages, saved, slot } => ("snapshot", vec![pages], Some((saved, false)), Some(slot)),
+        Origin::Fork { pages, saved } => ("fork", vec![pages], Some((saved, false)), None),
         Origin::Checkpoint { pages, saved } => {
             continues = Some(saved.map.clone());
             ("checkpoint", vec![pages], Some((saved, true)), None)

@@ -22,9 +22,9 @@ use chock_policy::{Boot, Settings, Trace};
 use self::guest::{Origin, spawn_monitor};
 pub use self::monitor::MONITOR;
 use self::monitor::Shape;
-use super::interface::{Abilities, Driver, StartRequest, Started, limit};
-use super::spawner;
+use super::interface::{Abilities, Driver, SavedMachine, StartRequest, Started, limit};
 use crate::error::{Error, Result};
+use crate::spawner;
 use crate::state::Stored;
 
 pub struct Microvm;
@@ -61,14 +61,19 @@ impl Driver for Microvm {
         plan.limits.cpu_thousandths =
             (!thousandths.is_multiple_of(1000)).then_some(Cap { value: thousandths, required: true });
         let origin = match saved {
-            Some((pages, saved)) => {
-                Origin::Checkpoint { pages: pages.try_clone().doing("open the checkpoint")?, saved: saved.clone() }
+            Some(SavedMachine { pages, saved, is_own }) => {
+                let (pages, saved) = (pages.try_clone().doing("open the checkpoint")?, saved.clone());
+                if is_own { Origin::Checkpoint { pages, saved } } else { Origin::Fork { pages, saved } }
             }
             None => fresh_origin(policy.settings.boot(), shape, &kvm)?,
         };
         let disk = open_disk(stored, plan.limits.file_bytes.value)?;
         tracing::debug!("the guest's memory and disk are found");
         let mut shares = shares::split(&mut plan);
+        shares.note_copied(&stored.path);
+        if let Some(image) = &policy.image {
+            shares.add_image(&mut plan, image);
+        }
         if policy.stays {
             shares.add_reserve(&mut plan);
         }

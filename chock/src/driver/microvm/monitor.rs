@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::shares::Shares;
 use super::{later_grants, name_filter};
-use crate::driver::spawner::Role;
+use crate::spawner::Role;
 
 /// It takes what [`launch`] lists.
 pub const MONITOR: Role = Role { name: "monitor", run: launch };
@@ -154,6 +154,8 @@ fn run(
             filter: Some(Box::new(name_filter::Client::new(questions, &shares))),
             uid: identity.inside.uid,
             gid: identity.inside.gid,
+            image: shares.image,
+            copied: shares.copied,
         },
     })
     .map_err(|error| match error {

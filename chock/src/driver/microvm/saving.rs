@@ -14,8 +14,8 @@ use serde::de::DeserializeOwned;
 
 use super::monitor::Request;
 use crate::driver::interface::{KnownDisk, scaled};
-use crate::driver::launcher::Launcher;
 use crate::error::{Error, Result, printable};
+use crate::spawner::Launcher;
 
 const SAVING: Duration = Duration::from_secs(600);
 const STOPPING: Duration = Duration::from_secs(10);

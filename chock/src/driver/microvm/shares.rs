@@ -4,10 +4,16 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use chock_policy::plan::{Class, Content, Node, Plan, Scratch, Source};
+use chock_confine::users;
+use chock_policy::plan::{Class, Content, Ids, Node, Plan, Scratch, Source};
+use chock_policy::user::ID_COUNT;
+use chock_vmm::ImageOwners;
 use chock_wire::changes::REPOSITORY_LAYER;
 use chock_wire::{GUEST_KEPT, GUEST_LAYER, GUEST_RESERVE, GUEST_SCRATCH, GUEST_SHARES};
 use serde::{Deserialize, Serialize};
+
+use crate::policy::UnpackedImage;
+use crate::root::source;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Share {
@@ -27,9 +33,39 @@ pub struct Shares {
     pub withheld: Vec<PathBuf>,
     /// The number of the share for [later grants](super::later_grants).
     pub reserve: Option<usize>,
+    pub image: Option<ImageOwners>,
+    /// The shares of which each fork has its own copy.
+    pub copied: Vec<usize>,
 }
 
 impl Shares {
+    /// `directory` is the sandbox's own.
+    pub fn note_copied(&mut self, directory: &Path) {
+        let own =
+            self.nodes.iter().filter(|node| node.content.source().is_some_and(|it| it.path.starts_with(directory)));
+        self.copied = own.filter_map(|node| node.target.to_str()?.strip_prefix('/')?.parse().ok()).collect();
+    }
+
+    /// For a plan that has been split, and that has this image as its root.
+    pub fn add_image(&mut self, plan: &mut Plan, image: &UnpackedImage) {
+        let share = self.list.len();
+        self.list.push(Share { writable: false, live: false, is_lower: true });
+        for tree in &image.layers {
+            self.nodes.push(Node {
+                target: format!("/{share}").into(),
+                content: Content::ReadOnly(source(tree, Class::System)),
+            });
+        }
+        let in_guest = |&[uid, gid, mode]: &[u32; 3]| {
+            let ids = users::to_keeper(Ids { uid: uid % ID_COUNT, gid: gid % ID_COUNT }, image.account.ids, plan.ids);
+            [ids.uid, ids.gid, mode & 0o7777]
+        };
+        self.image = Some(ImageOwners { share, table: image.owners.iter().map(in_guest).collect() });
+        if let Some(Node { content: Content::Image { layers, .. }, .. }) = plan.nodes.first_mut() {
+            *layers = vec![Path::new(GUEST_SHARES).join(share.to_string())];
+        }
+    }
+
     /// For a plan that has been split.
     pub fn add_reserve(&mut self, plan: &mut Plan) {
         let number = self.list.len();
@@ -105,10 +141,9 @@ fn mount_of(source: &Source, writable: bool) -> Content {
 
 #[cfg(test)]
 mod tests {
-    use chock_policy::plan::{Cap, Ids, Limits};
+    use chock_policy::plan::{Cap, Limits};
 
     use super::*;
-    use crate::root::source;
 
     #[test]
     fn what_narrows_a_share_holds_on_the_monitor_s_side() {
@@ -136,6 +171,8 @@ mod tests {
             debug: false,
             shares_processes: false,
             kept: None,
+            user: None,
+            inherited: Vec::new(),
         };
         let expected = [
             node("/0", Content::Writable(granted("/src"))),

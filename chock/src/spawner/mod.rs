@@ -4,6 +4,9 @@
 //! has one thread and no secret. [`fork`] makes it at the start of `main`. In a program that has threads by then, or that
 //! never asks, the first sandbox runs the executable again to be the spawner. It ends with the program.
 
+pub mod errand;
+mod launcher;
+
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -17,7 +20,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Signal, getpid, getppid};
 
-use super::launcher::Launcher;
+pub use self::launcher::Launcher;
 use crate::error::{Error, ErrorKind, Result};
 
 /// The only argument of an executable that was run again to be the spawner. Its standard output is the socket.
