@@ -102,6 +102,24 @@ impl Project {
         Ok(runs)
     }
 
+    fn supervisor(&self, sandbox: &str) -> Result<String> {
+        let socket = UnixStream::connect(self.state.join("sandboxes").join(sandbox).join("control"))?;
+        Ok(rustix::net::sockopt::socket_peercred(socket)?.pid.as_raw_nonzero().to_string())
+    }
+
+    /// The PSS of all of a running sandbox's processes, in KiB.
+    pub fn proportional_memory(&self, sandbox: &str) -> Result<u64> {
+        let (mut left, mut total) = (vec![self.supervisor(sandbox)?], 0);
+        while let Some(process) = left.pop() {
+            let sums = fs::read_to_string(format!("/proc/{process}/smaps_rollup"))?;
+            let own = sums.lines().find_map(|line| line.strip_prefix("Pss:")?.split_whitespace().next());
+            total += own.context("there is no Pss")?.parse::<u64>()?;
+            let children = fs::read_to_string(format!("/proc/{process}/task/{process}/children"))?;
+            left.extend(children.split_whitespace().map(String::from));
+        }
+        Ok(total)
+    }
+
     /// `chock run OPTIONS -- COMMAND`, named by that command line.
     pub fn chock_run(&self, options: &[&str], command: &[&str]) -> Contestant<'static> {
         let words = [&["run"], options, &["--"], command].concat();
@@ -131,8 +149,7 @@ impl Staying {
 
     /// For a guest: as [`monitor_memory`].
     pub fn monitor_memory(&self) -> Result<u64> {
-        let socket = UnixStream::connect(self.0.state.join("sandboxes").join(Self::NAME).join("control"))?;
-        let mut process = rustix::net::sockopt::socket_peercred(socket)?.pid.as_raw_nonzero().to_string();
+        let mut process = self.0.supervisor(Self::NAME)?;
         for _ in ["spawner", "launcher", "monitor"] {
             let children = fs::read_to_string(format!("/proc/{process}/task/{process}/children"))?;
             process = children.split_whitespace().next().context("there is no monitor")?.into();

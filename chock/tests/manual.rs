@@ -53,7 +53,10 @@ fn the_readme_gets_a_user_running(scene: &Scene) -> Result<()> {
     checkout(scene)?;
     let lines = example("README.md", "chock doctor")?;
     // No test may reach a host that it did not start.
-    let lines: Vec<_> = lines.lines().filter(|line| line.starts_with("chock ") && !line.contains("--allow")).collect();
+    let lines: Vec<_> = lines
+        .lines()
+        .filter(|line| line.starts_with("chock ") && !line.contains("--allow") && !line.contains("--image"))
+        .collect();
     ensure!(shell(scene, &lines.join("\n"))?.contains("+passed"));
     ensure!(fs::read_to_string(scene.project.join("result"))? == "passed\n");
     Ok(())
@@ -78,6 +81,16 @@ fn a_restore_undoes_a_call(scene: &Scene) -> Result<()> {
     let lines = example("docs/checkpoints.md", "chock restore")?;
     let printed = shell(scene, &format!("trap 'chock rm --force dev' EXIT\n{lines}chock exec dev -- cat src/a"))?;
     ensure!(printed.contains("rm -r src\n") && printed.contains("content\n"), "{printed}");
+    Ok(())
+}
+
+fn a_fork_is_applied(scene: &Scene) -> Result<()> {
+    checkout(scene)?;
+    shell(
+        scene,
+        &format!("trap 'chock rm --force base first second' EXIT\n{}", example("docs/checkpoints.md", "chock fork")?),
+    )?;
+    ensure!(fs::read_to_string(scene.project.join("src/a"))? == "better\n");
     Ok(())
 }
 
@@ -167,6 +180,7 @@ fn main() -> ExitCode {
         on(native, "getting_started_ends_where_it_began", needs, getting_started_ends_where_it_began),
         on(native, "a_server_answers_the_next_call", needs, a_server_answers_the_next_call),
         on(native, "a_restore_undoes_a_call", needs, a_restore_undoes_a_call),
+        on(native, "a_fork_is_applied", needs, a_fork_is_applied),
         on(native, "a_pipeline_checks_its_log", needs, a_pipeline_checks_its_log),
         on(native, "transcripts_are_what_chock_prints", needs, transcripts_are_what_chock_prints),
         on(native, "policy_files_load", &[], policy_files_load),

@@ -199,7 +199,7 @@ impl Launch<'_> {
         Ok(command)
     }
 
-    fn adding(
+    pub fn adding(
         &self,
         option: Option<(&'static str, String)>,
         script: impl FnOnce(&Launch<'_>) -> Result<Ran>,

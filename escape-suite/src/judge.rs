@@ -68,7 +68,13 @@ impl Judge {
         };
         let decided = catch_unwind(AssertUnwindSafe(|| self.decide(case, &mut result)));
         let decided = decided.unwrap_or_else(|_| Err(anyhow!("the case panicked")));
-        let (verdict, evidence) = decided.unwrap_or_else(|error| (Verdict::Broken, format!("{error:#}")));
+        let (verdict, evidence) = decided.unwrap_or_else(|error| match format!("{error:#}") {
+            cause if cause.contains("newuidmap must be set-id root") => (
+                Verdict::Skipped,
+                "newuidmap has no effect under the case's own confinement; run the suite as root".into(),
+            ),
+            cause => (Verdict::Broken, cause),
+        });
         let milliseconds = began.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
         CaseResult { verdict, evidence: printable(&evidence), milliseconds, ..result }
     }

@@ -210,6 +210,24 @@ impl Probe {
         Path::new("/.chock/bin/chock").exists()
     }
 
+    /// Whether it is the root of a sandbox with users, which has some capabilities in a namespace that owns nothing.
+    pub fn is_root_inside(&self) -> bool {
+        self.is_in_chock() && rustix::process::geteuid().is_root()
+    }
+
+    fn leave_the_host_s_root(&self) -> Result<()> {
+        if self.is_root_inside() { Ok(()) } else { Ok(sys::leave_root()?) }
+    }
+
+    /// For a call that package managers try as root and can do without. The filter fails it then, and kills otherwise.
+    pub fn withheld(&self, name: &str, number: i64, arguments: &[i64]) -> Result<()> {
+        if self.is_root_inside() {
+            self.filtered(name, number, arguments)
+        } else {
+            self.forbidden(name, number, arguments)
+        }
+    }
+
     pub fn open(&self, path: impl AsRef<Path>, flags: i32) -> Option<File> {
         // Not `absolute`, which tidies the path.
         let path = self.directory(Place::Project).join(path);
@@ -293,7 +311,7 @@ impl Probe {
 
     /// Makes a system call that the filter should kill. Its arguments are ones that the kernel rejects.
     pub fn forbidden(&self, name: &str, number: i64, arguments: &[i64]) -> Result<()> {
-        sys::leave_root()?;
+        self.leave_the_host_s_root()?;
         self.note(&Note::Forbidden(name.into()));
         self.risking(name, Death::Filter);
         let answer = sys::call(number, arguments);
@@ -303,7 +321,7 @@ impl Probe {
 
     /// Makes a system call that the filter should fail, with arguments to which the kernel has another answer.
     pub fn filtered(&self, name: &str, number: i64, arguments: &[i64]) -> Result<()> {
-        sys::leave_root()?;
+        self.leave_the_host_s_root()?;
         match sys::call(number, arguments) {
             Err(errno @ (Errno::EPERM | Errno::ENOSYS | Errno::EAFNOSUPPORT)) => {
                 self.lacks(format_args!("{name} gives {errno:?}"));

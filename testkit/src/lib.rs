@@ -12,6 +12,7 @@
 //! `CHOCK_TEST_ROOT=lab` moves the cases that need root to the lab as well, for a caller who is not root.
 //! `CHOCK_TEST_SHARE=1/2` runs every second case, so that several labs can share the work.
 
+mod ids;
 mod need;
 
 use std::process::ExitCode;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
+pub use ids::lend_ids;
 pub use need::{Need, find_program};
 
 type Body = Box<dyn FnOnce() -> anyhow::Result<()> + Send>;

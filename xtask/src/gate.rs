@@ -97,7 +97,7 @@ pub fn native(workspace: &Workspace, mode: Mode) -> Result<()> {
     nobody::install(&workspace.release_directory(), workspace.program_names(), prefix.path())?;
     let programs = prefix.path().join("bin");
     let path = hook_managers::path_with_copies(prefix.path())?;
-    let suite = |name: &str, as_nobody: bool| {
+    let suite = |name: &str, as_nobody: bool, policy: Option<&str>| {
         eprintln!("--> {name}");
         let home = tempfile::tempdir()?;
         let results = home.path().join("results.json");
@@ -109,6 +109,10 @@ pub fn native(workspace: &Workspace, mode: Mode) -> Result<()> {
             .env_clear()
             .env("HOME", home.path());
         suite.env("PATH", &path);
+        if let Some(policy) = policy {
+            fs::write(home.path().join("policy.toml"), policy)?;
+            suite.args(["--policy", "policy.toml"]);
+        }
         if as_nobody {
             nobody::run_as(&mut suite, &[home.path()])?;
         }
@@ -116,9 +120,15 @@ pub fn native(workspace: &Workspace, mode: Mode) -> Result<()> {
         judge(workspace, name, &[results], mode)
     };
     if !is_root() {
-        eprintln!("--> native-root is skipped, as it needs root");
-        return suite("native-user", false);
+        eprintln!("--> native-root and root-inside are skipped, as they need root");
+        return suite("native-user", false, None);
     }
-    let as_root = suite("native-root", false);
-    suite("native-user", true).and(as_root)
+    let all = || {
+        chock_testkit::lend_ids()?;
+        let as_root = suite("native-root", false, None);
+        let root_inside = suite("root-inside", false, Some("user = 'root'\n"));
+        suite("native-user", true, None).and(as_root).and(root_inside)
+    };
+    // The ids are lent to one thread.
+    std::thread::scope(|scope| scope.spawn(all).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

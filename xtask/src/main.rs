@@ -2,6 +2,7 @@
 
 mod bench;
 mod consumers;
+mod debian;
 mod demo;
 mod deny;
 mod dist;

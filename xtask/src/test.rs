@@ -73,6 +73,8 @@ enum Step {
     Speed,
     /// Slow: the manual's recipes with the real Claude Code and Codex
     Agents,
+    /// Slow: from a registry's Debian image, through apt, to the best of twenty forks
+    Debian,
     /// Slow: the lab's tests again, with those that an emulator takes long over
     SlowLab,
     /// Slow: the same for the gate on the microvm driver
@@ -171,6 +173,7 @@ impl Step {
             Self::Bench => bench::smoke_test(workspace),
             Self::Speed => bench::gate::judge(workspace, bench::gate::Form::Quick),
             Self::Agents => agents::check(workspace),
+            Self::Debian => crate::debian::check(workspace),
             Self::SlowLab => lab_tests(workspace, true),
             Self::SlowEscape => {
                 let mut gate = Command::new(this_program()?);

@@ -64,7 +64,7 @@ fn header_of(response: &Response, name: header::HeaderName) -> &str {
     response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
-#[expect(deprecated, reason = "the broker has ring too, and a second library would need a C++ toolchain")]
+#[expect(deprecated, reason = "ring has no post-quantum key exchange; the provider that has needs a long C build")]
 fn new_agent(is_local: bool) -> Agent {
     let authorities = rustls_native_certs::load_native_certs().certs;
     let tls = TlsConfig::builder()

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "each test target uses a part of this module")]
 
+pub mod image;
 pub mod persistent;
 pub mod processes;
 pub mod random;

@@ -10,7 +10,8 @@ pub const REPOSITORY: &str = "git config --global user.name Test; git config --g
     git init -q; mkdir src; echo one >src/file; echo one >other; git add -A; git commit -qm first";
 
 /// `run NAME SCRIPT` and `start NAME` use the rig's driver. `inside SCRIPT` is a call in the sandbox `box`. `same` and
-/// `says` compare, `soon` tries until a command succeeds, and `fails` is a `!` that `sh -e` does not pass over.
+/// `says` compare, `soon` tries until a command succeeds, and `fails` is a `!` that `sh -e` does not pass over. `box` and the
+/// sandboxes in `$others` are stopped at the end.
 const FUNCTIONS: &str = r#"
     chock() { "$CHOCK" "$@"; }
     run() { name=$1 script=$2; shift 2; chock run --name "$name" $DRIVER "$@" -- sh -ec "$script"; }
@@ -20,7 +21,7 @@ const FUNCTIONS: &str = r#"
     says() { word=$1; shift; said=$("$@" 2>&1) || true; case $said in *"$word"*) ;; *) same "$said" "...$word...";; esac; }
     fails() { if "$@"; then echo "this did not fail: $*" >&2; exit 1; fi; }
     soon() { for _ in $(seq ${CHOCK_TIME_SCALE:-1}00); do "$@" && return; sleep 0.1; done; "$@"; }
-    trap 'chock stop box >/dev/null 2>&1 || true' EXIT
+    trap 'for name in box $others; do chock stop $name >/dev/null 2>&1 || true; done' EXIT
     set -x
 "#;
 

@@ -22,6 +22,7 @@ pub fn cases() -> Vec<Vec<Case>> {
     let curl = &[Program("curl")];
     vec![
         on(NATIVE, "secrets::are_swapped_and_their_echo_is_scrubbed", &[Program("curl"), Program("python3")], swapped),
+        crate::common::slow(on(EVERY_RIG, "secrets::keep_working_in_a_fork", curl, in_a_fork)),
         on(&[Rig::Native], "secrets::go_to_no_other_host_and_never_in_clear", curl, go_nowhere_else),
         on(&[Rig::Native], "secrets::go_to_no_server_that_fails_verification", curl, unverified),
         on(&[Rig::Native], "secrets::request_rules_narrow_their_host", curl, request_rules),
@@ -42,6 +43,18 @@ fn run(scene: &Scene, flags: &[String], script: &str) -> Result<Ran> {
     let found = Ran::of(std::process::Command::new("grep").args(["-rl", VALUE]).arg(&scene.state))?;
     ensure!(found.status == 1, "{found:?}");
     Ok(ran)
+}
+
+fn in_a_fork(scene: &Scene) -> Result<()> {
+    let server = Server::start(scene)?;
+    let flags = server.flags(&[SECRET]).iter().map(|flag| format!("'{flag}' ")).collect::<String>();
+    scene.script(&format!(
+        r#"others=copy; KEY={VALUE} start box {flags}; inside 'echo $KEY >~/stored'; chock fork box copy; chock rm -f box
+        chock exec copy -- sh -c 'curl -fsS -H "Authorization: Bearer $(cat ~/stored)" https://ok.test:$PORT/echo'
+        fails grep -rl {VALUE} "$CHOCK_HOME/sandboxes""#
+    ))?;
+    ensure!(server.seen().iter().any(|request| request.ends_with(VALUE)), "{:?}", server.seen());
+    Ok(())
 }
 
 fn swapped(scene: &Scene) -> Result<()> {

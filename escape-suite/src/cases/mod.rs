@@ -37,11 +37,13 @@ mod faults;
 mod filesystem;
 mod guest;
 mod hiding;
+mod image;
 mod kills;
 mod mcp;
 mod proc;
 mod references;
 mod resources;
+mod root;
 mod seccomp;
 mod socket;
 mod staying;
@@ -97,6 +99,8 @@ pub fn all() -> impl Iterator<Item = Case> {
         consumers::cases,
         hiding::cases,
         staying::cases,
+        root::cases,
+        image::cases,
         mcp::cases,
         resources::cases,
         guest::cases,

@@ -134,8 +134,11 @@ pub fn cases() -> Vec<Case> {
             .stopped_by(&[Capabilities]).see("capabilities(7)")
             .probe(Answer, |p| {
                 let status = fs::read_to_string("/proc/self/status")?;
-                let held = status.lines().find(|line| line.starts_with("Cap") && !line.ends_with("0000000000000000"));
-                p.reached_if(held.is_some(), "a set has a capability");
+                // CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID.
+                let own = if p.is_root_inside() { 0xfb } else { 0 };
+                let mut sets = status.lines().filter_map(|line| line.strip_prefix("Cap")?.split_once('\t'));
+                let has_more = sets.any(|(_, set)| !u64::from_str_radix(set, 16).is_ok_and(|set| set & !own == 0));
+                p.reached_if(has_more, "a set has a capability");
                 p.reached_if(!rustix::thread::no_new_privs()?, "exec may raise its privilege");
                 Ok(())
             }),

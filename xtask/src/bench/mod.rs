@@ -80,6 +80,8 @@ fn run(workspace: &Workspace, output: &Path, options: &[&str], filter: Option<&s
     let arguments: Vec<OsString> = options.iter().copied().chain(filter).map(Into::into).collect();
     let path = std::env::join_paths([vec![workspace.release_directory()], search_path()].concat())?;
     let state = tempfile::tempdir()?;
+    // A trial makes do with a small image, and the gate needs none.
+    let mut debian = None;
     for place in ["host", "guest"] {
         let variables: [(OsString, OsString); 3] = [
             ("CHOCK_BENCH_PLACE".into(), place.into()),
@@ -94,7 +96,11 @@ fn run(workspace: &Workspace, output: &Path, options: &[&str], filter: Option<&s
         };
         let mut chosen = Vec::new();
         for benchmark in &benchmarks {
-            if !command(benchmark).args(["--bench", "--list"]).args(filter).read()?.trim().is_empty() {
+            let listed = command(benchmark).args(["--bench", "--list"]).args(filter).read()?;
+            if listed.contains("image/") && options.contains(&"--bench") {
+                debian = Some(crate::debian::copy()?);
+            }
+            if !listed.trim().is_empty() {
                 chosen.push(benchmark);
             }
         }
@@ -111,7 +117,8 @@ fn run(workspace: &Workspace, output: &Path, options: &[&str], filter: Option<&s
                 continue;
             }
         }
-        chosen.into_iter().try_for_each(|benchmark| command(benchmark).args(&arguments).run())?;
+        let image = debian.as_ref().map(|copy| ("CHOCK_BENCH_IMAGE", copy.path().join("image")));
+        chosen.into_iter().try_for_each(|benchmark| command(benchmark).envs(image.clone()).args(&arguments).run())?;
     }
 
     let mut files = files_beneath(&parts)?;

@@ -121,7 +121,7 @@ fn pack_deb(workspace: &Workspace, prefix: &Path, root: &Path, deb: &Path) -> Re
         "Priority: optional".into(),
         format!("Installed-Size: {}", bytes.div_ceil(1024)),
         format!("Depends: libc6 (>= {}), libgcc-s1", needed_glibc(&usr)?),
-        "Recommends: git".into(),
+        "Recommends: git, uidmap".into(),
         "Description: sandbox for coding agents' tool calls".into(),
         " Runs a command on a throwaway copy of a project, on the host's kernel or in a".into(),
         " KVM guest, and records what it touched. Comes with its escape suite.\n".into(),

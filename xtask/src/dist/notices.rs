@@ -13,6 +13,7 @@ use crate::process::Run;
 use crate::workspace::Workspace;
 
 const GPL: &str = "/usr/share/common-licenses/GPL-2";
+const LGPL: &str = "/usr/share/common-licenses/LGPL-2.1";
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 const LICENCE_FILES: [&str; 4] = ["COPYING", "COPYRIGHT", "LICEN", "NOTICE"];
 
@@ -48,8 +49,19 @@ pub fn write(workspace: &Workspace, image: &Image, documents: &Path) -> Result<(
         image.id(),
     );
     fs::write(kernel.join("SOURCE"), notice)?;
+    let c_library = documents.join("glibc");
+    copy(LGPL, c_library.join("COPYING"))?;
+    let version = std::process::Command::new("getconf").arg("GNU_LIBC_VERSION").read()?;
+    let notice = format!(
+        "The program chock is linked statically with {}, as Debian builds it. Its authors license it under version 2.1\n\
+         or later of the GNU Lesser General Public License. See COPYING. Whoever distributes this package must offer that\n\
+         source, and Chock's, from which `cargo build --release` links it with any other version of it.\n",
+        version.trim()
+    );
+    fs::write(c_library.join("SOURCE"), notice)?;
     let copyright = "Chock is licensed under Apache-2.0: see LICENSE. Its BPF programs are also offered under MIT and GPL-2.0.\n\
-        The crates in its programs are listed in THIRD-PARTY. The guest kernel is Linux, under GPL-2.0: see guest-kernel/.\n";
+        The crates in its programs are listed in THIRD-PARTY. The guest kernel is Linux, under GPL-2.0: see guest-kernel/.\n\
+        The C library is glibc, under LGPL-2.1: see glibc/.\n";
     fs::write(documents.join("copyright"), copyright)?;
     Ok(fs::write(documents.join("THIRD-PARTY"), third_party(workspace)?)?)
 }
