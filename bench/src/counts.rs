@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tempfile::NamedTempFile;
 
 use crate::run_to_end;
@@ -42,6 +42,19 @@ pub fn monitor_memory(process: &str) -> Result<u64> {
             [range, ..] if !range.ends_with(':') => is_the_guests = line.ends_with("pages"),
             _ => {}
         }
+    }
+    Ok(total)
+}
+
+/// The PSS of a process and all beneath it, in KiB.
+pub fn proportional_memory(top: String) -> Result<u64> {
+    let (mut left, mut total) = (vec![top], 0);
+    while let Some(process) = left.pop() {
+        let sums = std::fs::read_to_string(format!("/proc/{process}/smaps_rollup"))?;
+        let own = sums.lines().find_map(|line| line.strip_prefix("Pss:")?.split_whitespace().next());
+        total += own.context("there is no Pss")?.parse::<u64>()?;
+        let children = std::fs::read_to_string(format!("/proc/{process}/task/{process}/children"))?;
+        left.extend(children.split_whitespace().map(String::from));
     }
     Ok(total)
 }

@@ -6,6 +6,7 @@
 //! `cargo xtask bench` gathers them.
 
 mod comparison;
+mod containers;
 mod counts;
 mod peers;
 mod project;
@@ -17,7 +18,8 @@ use anyhow::{Context, Result, ensure};
 use criterion::{Criterion, SamplingMode};
 
 pub use comparison::{Comparison, Contestant, run_to_end};
-pub use counts::monitor_memory;
+pub use containers::{Podman, Registry};
+pub use counts::{monitor_memory, proportional_memory};
 pub use peers::find;
 pub use project::{Project, Staying};
 

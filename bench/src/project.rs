@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use crate::counts::{count, monitor_memory};
+use crate::counts::{count, monitor_memory, proportional_memory};
 use crate::{Contestant, peers, run_to_end};
 
 const NOBODY: u32 = 65_534;
@@ -109,15 +109,7 @@ impl Project {
 
     /// The PSS of all of a running sandbox's processes, in KiB.
     pub fn proportional_memory(&self, sandbox: &str) -> Result<u64> {
-        let (mut left, mut total) = (vec![self.supervisor(sandbox)?], 0);
-        while let Some(process) = left.pop() {
-            let sums = fs::read_to_string(format!("/proc/{process}/smaps_rollup"))?;
-            let own = sums.lines().find_map(|line| line.strip_prefix("Pss:")?.split_whitespace().next());
-            total += own.context("there is no Pss")?.parse::<u64>()?;
-            let children = fs::read_to_string(format!("/proc/{process}/task/{process}/children"))?;
-            left.extend(children.split_whitespace().map(String::from));
-        }
-        Ok(total)
+        proportional_memory(self.supervisor(sandbox)?)
     }
 
     /// `chock run OPTIONS -- COMMAND`, named by that command line.

@@ -14,6 +14,7 @@ use chock_policy::network::Destination;
 use chock_relay::{GATEWAY, OWN_ADDRESS};
 use chock_stream::{OPEN, Request};
 
+use crate::copying::copy;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exit::REFUSED;
 
@@ -25,6 +26,9 @@ pub const FILE_TOOL: &str = "tool";
 /// The sandbox's side of `chock cp`, outwards and inwards.
 pub const SEND: &str = "send";
 pub const RECEIVE: &str = "receive";
+/// One file's content, for `chock serve`.
+pub const GET: &str = "get";
+pub const PUT: &str = "put";
 
 /// How long standard input may be silent, once the server has stopped sending, before the command ends.
 const INPUT_PATIENCE: Duration = Duration::from_millis(500);
@@ -43,6 +47,12 @@ pub fn take_over_inside() {
         [command, to] if command == "connect" => connect(&to.to_string_lossy()),
         [command, source, place] if command == SEND => crate::copying::send(source.as_ref(), place.as_ref()),
         [command, target, name] if command == RECEIVE => crate::copying::receive(target.as_ref(), name),
+        [command, path] if command == GET => {
+            crate::copying::exit_with_errno("read", path.as_ref(), crate::copying::get)
+        }
+        [command, path] if command == PUT => {
+            crate::copying::exit_with_errno("write", path.as_ref(), crate::copying::put)
+        }
         [command, name, path] if command == FILE_TOOL => {
             std::process::exit(chock_mcp::inside::main(&name.to_string_lossy(), &path.to_string_lossy()).into())
         }
@@ -92,17 +102,4 @@ pub fn connect(to: &str) -> Result<()> {
         std::thread::sleep(Duration::from_millis(5));
     }
     Ok(())
-}
-
-/// `io::copy` would splice, and a splice that waits holds the pipe's lock against its other end.
-fn copy(mut from: impl Read, mut write: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-    let mut buffer = vec![0; 64 * 1024];
-    loop {
-        match from.read(&mut buffer) {
-            Ok(0) => return Ok(()),
-            Ok(count) => write(&buffer[..count])?,
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
-        }
-    }
 }

@@ -1,7 +1,9 @@
-//! The sandbox's side of `chock cp`. It runs inside a call, with the files on its standard input or output.
+//! The sandbox's side of `chock cp`, and of the file streams of `chock serve`. It runs inside a call, with the files on its standard input or output.
 
 use std::ffi::OsStr;
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -9,6 +11,7 @@ use chock_changes::{RelativePath, transfer};
 use chock_common::Context as _;
 
 use crate::error::{Error, Result};
+use crate::exit::REFUSED;
 use crate::files::unnamed_file;
 use crate::home::resolve;
 
@@ -43,4 +46,35 @@ pub fn receive(target: &Path, name: &OsStr) -> Result<()> {
     io::copy(&mut io::stdin().lock(), &mut received).doing("take the copy")?;
     let target = resolve(&destination(target, name)?);
     Ok(transfer::receive_from_host(received, &beneath_root(&target)?)?)
+}
+
+pub fn get(path: &Path) -> io::Result<()> {
+    let output = io::stdout().as_fd().try_clone_to_owned().map(File::from)?;
+    copy(File::open(path)?, |bytes| (&output).write_all(bytes))
+}
+
+/// In place, so that the file keeps its mode and its other names.
+pub fn put(path: &Path) -> io::Result<()> {
+    path.parent().filter(|parent| !parent.exists()).map_or(Ok(()), fs::create_dir_all)?;
+    let file = File::create(path)?;
+    copy(io::stdin().lock(), |bytes| (&file).write_all(bytes))
+}
+
+pub fn exit_with_errno(verb: &str, path: &Path, access: fn(&Path) -> io::Result<()>) -> ! {
+    let Err(error) = access(path) else { std::process::exit(0) };
+    _ = writeln!(io::stderr(), "cannot {verb} {}: {error}", path.display());
+    std::process::exit(error.raw_os_error().unwrap_or(REFUSED.into()))
+}
+
+/// `io::copy` would splice, and a splice that waits holds the pipe's lock against its other end.
+pub fn copy(mut from: impl Read, mut write: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+    let mut buffer = vec![0; 64 * 1024];
+    loop {
+        match from.read(&mut buffer) {
+            Ok(0) => return Ok(()),
+            Ok(count) => write(&buffer[..count])?,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
 }

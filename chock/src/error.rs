@@ -2,11 +2,13 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 /// What the library's functions return.
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// What sort of thing went wrong.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The executable could not be run again to start sandboxes from. Call [`init`](crate::init) first in `main`.
@@ -26,7 +28,7 @@ pub enum ErrorKind {
 }
 
 /// It displays as the operation, the cause and, where there is one, the remedy.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Error {
     kind: ErrorKind,
     layer: Option<String>,

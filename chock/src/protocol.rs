@@ -22,6 +22,9 @@ use crate::state::{Life, Stored};
 const GREETING: &str = concat!("chock ", env!("CARGO_PKG_VERSION"), " (protocol 3)");
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
+/// As the program of a [`Request::Call`], this stands for the sandbox's shell.
+pub const SHELL: &str = "";
+
 /// A call's own time limit.
 pub type Timeout = Option<Duration>;
 
@@ -40,6 +43,11 @@ pub enum Request {
     Grant(Grants),
     /// Make copies under these names, perhaps of a checkpoint, and start them.
     Fork(Option<String>, Vec<Name>),
+    /// As `Attach`, for a program: Chock writes nothing of its own to the streams.
+    Call(Call, Timeout),
+    /// Where calls start.
+    Directory,
+    Stop,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -66,6 +74,9 @@ pub enum Reply {
     Done(Vec<String>),
     /// Each with whether its call has ended.
     Processes(Vec<(ProcessInfo, bool)>),
+    Directory(PathBuf),
+    /// The failure of a request that was understood.
+    Refused(Error),
 }
 
 pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
@@ -122,6 +133,7 @@ pub fn ask(stream: &UnixStream, request: &Request, streams: &[BorrowedFd<'_>]) -
 pub fn reply(stream: &UnixStream) -> Result<Reply> {
     match receive(stream) {
         Ok(Reply::Failed(message)) => Err(Error::state(message)),
+        Ok(Reply::Refused(error)) => Err(error),
         Ok(reply) => Ok(reply),
         Err(_) => {
             Err(Error::state("the sandbox's supervisor ended before the call did; `chock start` starts it again"))
@@ -148,6 +160,12 @@ pub fn exchange(stored: &Stored, request: &Request) -> Result<Reply> {
     let stream = connect(stored)?;
     ask(&stream, request, &[])?;
     reply(&stream)
+}
+
+/// For one whose reply is what to tell the user.
+pub fn notes_of(stored: &Stored, request: &Request) -> Result<Vec<String>> {
+    let Reply::Done(notes) = exchange(stored, request)? else { return Err(unexpected()) };
+    Ok(notes)
 }
 
 pub fn unexpected() -> Error {

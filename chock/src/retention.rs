@@ -42,6 +42,22 @@ pub fn remove(stored: &Stored, stopped: Lock, say: impl Fn(String)) -> Result<()
     stored.remove(stopped)
 }
 
+/// Makes a stopped sandbox like a run that has ended. Unless it holds work, only its log stays.
+pub fn make_a_finished_run(mut stored: Stored) -> Result<()> {
+    // Somebody has started it again.
+    let Some(lock) = stored.try_lock()? else { return Ok(()) };
+    let is_empty = !holds_work(&stored) && !workspace::has_unfinished_apply(&stored);
+    stored.record.persistent = false;
+    if !is_empty {
+        return stored.store_record(&lock);
+    }
+    let frozen = stored.record.lineage.as_mut().map(|it| std::mem::take(&mut it.layers)).unwrap_or_default();
+    workspace::discard(&stored, &lock)?;
+    stored.store_record(&lock)?;
+    stored.unlist(&lock);
+    state::frozen::give_up(&stored.state_directory(), &frozen, &stored.path)
+}
+
 /// Does the housekeeping for a sandbox that has stopped, and returns what the user should hear.
 pub fn after_stop(policy: &Policy, stopped: &Stored, lock: &Lock) -> Option<String> {
     stopped.record_stop(lock);

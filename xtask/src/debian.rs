@@ -11,7 +11,7 @@ use crate::process::Run;
 use crate::workspace::{Workspace, cache_directory};
 
 const RECIPE: &str = r#"mkdir packages
-    mmdebstrap --quiet --variant=apt --include=adduser,python3-minimal \
+    mmdebstrap --quiet --variant=apt --include=adduser,procps,python3-minimal \
         --customize-hook='chroot "$1" apt-get -qqyd install --no-install-recommends gcc libc6-dev python3-pip python3-wheel' \
         --customize-hook='sync-out /var/cache/apt/archives packages' bookworm root.tar
     umoci init --layout image; umoci new --image image:12; umoci raw add-layer --image image:12 root.tar; rm root.tar

@@ -19,6 +19,7 @@ mod nobody;
 mod packages;
 mod process;
 mod projects;
+mod sdk;
 mod soak;
 mod sys;
 mod test;

@@ -20,7 +20,8 @@ use crate::{bench, demo, image};
 /// The whole suite has steps of its own, so the demos run one case of it.
 const DEMO_CASES: &str = "symlink/read";
 /// These keep one processor busy each, so they run two at a time.
-const SIDE_BY_SIDE: [Step; 6] = [Step::Weaken, Step::Bench, Step::Projects, Step::Dist, Step::Demo, Step::Consumers];
+const SIDE_BY_SIDE: [Step; 7] =
+    [Step::Weaken, Step::Bench, Step::Projects, Step::Dist, Step::Clients, Step::Demo, Step::Consumers];
 
 const LAST_QUICK_STEP: Step = Step::Speed;
 
@@ -65,6 +66,8 @@ enum Step {
     Projects,
     /// The tarball and the .deb work for a new user
     Dist,
+    /// The Python and TypeScript clients: their linters, type checkers and tests
+    Clients,
     /// The demo on both drivers
     Demo,
     /// Others' software accepts the log's exports, and the manual's queries work
@@ -75,6 +78,8 @@ enum Step {
     Agents,
     /// Slow: from a registry's Debian image, through apt, to the best of twenty forks
     Debian,
+    /// Slow: the suites of Inspect AI and deepagents, a task of Harbor's, and three Ray nodes
+    Harnesses,
     /// Slow: the lab's tests again, with those that an emulator takes long over
     SlowLab,
     /// Slow: the same for the gate on the microvm driver
@@ -150,7 +155,9 @@ impl Step {
         match self {
             Self::Packages => {
                 use Purpose::*;
-                packages::ensure(&[Tests, KernelTools, Lab, Ebpf, Benchmarks, Dist])
+                packages::ensure(&[Tests, KernelTools, Lab, Ebpf, Benchmarks, Dist])?;
+                // Two steps that run side by side need it.
+                crate::sdk::python(workspace).map(drop)
             }
             Self::Format => cargo.args(["fmt", "--all", "--check"]).run().and(crate::fuzz::check_format(workspace)),
             Self::Lint => cargo.args(["clippy", "--workspace", "--all-targets", "--", "--deny", "warnings"]).run(),
@@ -174,6 +181,8 @@ impl Step {
             Self::Speed => bench::gate::judge(workspace, bench::gate::Form::Quick),
             Self::Agents => agents::check(workspace),
             Self::Debian => crate::debian::check(workspace),
+            Self::Clients => crate::sdk::check(workspace),
+            Self::Harnesses => crate::sdk::check_harnesses(workspace),
             Self::SlowLab => lab_tests(workspace, true),
             Self::SlowEscape => {
                 let mut gate = Command::new(this_program()?);

@@ -67,12 +67,12 @@ impl Broker {
         let mut setup = Setup::default();
         let mut trust = Trust::new(&network.ca_files)?;
         if !network.secrets.is_empty() {
-            secrets = Secrets::read(&network, supervisor.placeholder_seed(), supervisor.inherited_certificates())?;
+            secrets = Secrets::read(&network, &*supervisor)?;
             setup.authorities = trust.authorities()?;
             trust.added.push(secrets.certificates.authority.clone().into());
         }
         if let Some(source) = &network.proxy_credentials {
-            setup.proxy_login = Some(secrets::read_value("the proxy's credentials", source)?);
+            setup.proxy_login = Some(secrets::read_value("the proxy's credentials", source, &*supervisor)?);
         }
         let proxy_authorization = setup.proxy_login.as_ref().map(|login| secrets::basic(login.as_bytes()));
         let (secret_hosts, hosts_for_worker) = secrets.hosts.into_iter().unzip();

@@ -21,6 +21,11 @@ pub trait Supervisor: Send + Sync {
         None
     }
 
+    /// What a secret's source takes in place of this process's variable of that name.
+    fn given_variable(&self, _name: &str) -> Option<&str> {
+        None
+    }
+
     /// The certificates that the sandbox's processes trust already, if it goes on from another's memory.
     fn inherited_certificates(&self) -> Option<Certificates> {
         None

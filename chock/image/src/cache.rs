@@ -61,7 +61,11 @@ pub fn cache_directory() -> Result<PathBuf> {
 
 /// Where a package that holds this program as `PREFIX/bin/NAME` has its image, if that directory exists.
 pub fn packaged_directory() -> Option<PathBuf> {
-    Some(std::env::current_exe().ok()?.parent()?.parent()?.join(PACKAGED)).filter(|directory| directory.is_dir())
+    let program = std::env::current_exe().ok()?;
+    let prefix = program.parent()?.parent()?;
+    // npm puts the kernel's package beside the program's.
+    let beside = prefix.ends_with("node_modules/chock-sandbox").then(|| prefix.with_file_name("chock-sandbox-kernel"));
+    Some(beside.as_deref().unwrap_or(prefix).join(PACKAGED)).filter(|directory| directory.is_dir())
 }
 
 impl Image {
@@ -100,6 +104,8 @@ impl Image {
         let link = cache.join(link_name());
         match fs::read_link(&link) {
             Ok(key) => Self::open_entry(cache, &cache.join(key)),
+            // Wheels and npm's packages cannot hold a link.
+            Err(_) if link.is_dir() => Self::open_entry(cache, &link),
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 Ok(Err(error).doing_to("open the guest image", link.display())?)
             }

@@ -18,6 +18,7 @@ mod persistent;
 mod policy;
 mod run;
 mod screen;
+mod serve;
 mod table;
 mod terminal;
 mod undo;
@@ -62,6 +63,8 @@ enum Action {
     Stop(persistent::Stop),
     /// Serve one sandbox to an agent, as an MCP server on standard input and output
     Mcp(mcp::Mcp),
+    /// Serve many sandboxes to a Python or TypeScript client, on standard input and output
+    Serve(serve::Serve),
     /// Answer, on this terminal, the questions of sandboxes with `--approve prompt`
     Approve,
     /// Save a running sandbox's state, or list or remove what was saved
@@ -128,6 +131,7 @@ impl Action {
             Self::Homes(homes) => homes.perform(),
             Self::Stop(stop) => stop.perform(),
             Self::Mcp(mcp) => mcp.perform(),
+            Self::Serve(serve) => serve.perform(),
             Self::Approve => approve::perform(),
             Self::Checkpoint(checkpoint) => checkpoint.perform(),
             Self::Restore(restore) => restore.perform(),

@@ -5,7 +5,7 @@ mod restart;
 pub(crate) mod trust;
 mod typed;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read};
@@ -47,6 +47,17 @@ pub struct Policy {
     /// Whether a pull is shown.
     pub(crate) progress: Progress,
     pub(crate) lineage: Option<Lineage>,
+    pub(crate) secrets: Secrets,
+}
+
+/// Variables that secrets are read from in place of this process's own.
+#[derive(Clone, Default)]
+pub(crate) struct Secrets(pub BTreeMap<String, String>);
+
+impl std::fmt::Debug for Secrets {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_list().entries(self.0.keys()).finish()
+    }
 }
 
 #[derive(Debug)]
@@ -68,6 +79,9 @@ pub(crate) fn no_project(state: &Path) -> PathBuf {
 pub struct PolicyBuilder {
     flags: Vec<(String, OsString)>,
     file: Option<PathBuf>,
+    /// What stands for the current directory.
+    directory: Option<PathBuf>,
+    is_for_a_client: bool,
 }
 
 impl Policy {
@@ -89,6 +103,7 @@ impl Policy {
             image: None,
             progress: Progress::Silent,
             lineage: None,
+            secrets: Secrets::default(),
         }
     }
 
@@ -209,6 +224,11 @@ impl PolicyBuilder {
         self
     }
 
+    /// For a program's request. The directory that a program happens to run in is never taken for the project.
+    pub(crate) fn for_a_client_in(self, directory: Option<PathBuf>) -> Self {
+        Self { directory, is_for_a_client: true, ..self }
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.flags.is_empty() && self.file.is_none()
     }
@@ -227,7 +247,7 @@ impl PolicyBuilder {
     /// [`Policy`](crate::ErrorKind::Policy) for an unknown key or a bad value, with where it was written.
     pub fn load(self) -> Result<Policy> {
         let home = Home::find()?;
-        let here = std::env::current_dir().doing("find the current directory")?;
+        let here = self.directory.map_or_else(std::env::current_dir, Ok).doing("find the current directory")?;
         let parse = |path: &Path, bytes: &[u8]| Layer::from_file(path, bytes, home.user.as_deref());
 
         let mut sources = Sources { host: host_size(), ..Sources::default() };
@@ -241,10 +261,13 @@ impl PolicyBuilder {
         sources.trusted.extend(read_if_there(&own, true)?.map(|bytes| parse(&own, &bytes)).transpose()?);
 
         if let Some(named) = &self.file {
-            let bytes = read_file(named, true).doing(format_args!("read the policy {}", named.display()))?;
+            let bytes =
+                read_file(&here.join(named), true).doing(format_args!("read the policy {}", named.display()))?;
             sources.trusted.push(parse(&here.join(named), &bytes)?);
-        } else if !sources.flags.entries().iter().any(|entry| entry.setting == Setting::NoProject(true)) {
-            let named = sources.flags.project().or_else(|| sources.trusted.first()?.project());
+        } else if !sources.flags.entries().iter().any(|entry| entry.setting == Setting::NoProject(true))
+            && let named = sources.flags.project().or_else(|| sources.trusted.first()?.project())
+            && (named.is_some() || !self.is_for_a_client)
+        {
             let path = named.map_or_else(|| find_project(&here, &home), crate::home::resolve).join(FILE_NAME);
             if let Some(bytes) = read_if_there(&path, false)
                 .or_else(|error| if path.parent().is_some_and(Path::is_dir) { Err(error) } else { Ok(None) })?
@@ -263,8 +286,9 @@ impl PolicyBuilder {
         let settings = chock_policy::Settings::merge(sources)?;
         // Nobody means these two as a project, and an image has files of its own to work on.
         let is_nowhere = here.parent().is_none() || home.user.as_ref().is_some_and(|user| user.starts_with(&here));
+        let needs_naming = self.is_for_a_client || is_nowhere && settings.image().is_some();
         let project = match settings.project() {
-            named if settings.has_no_project() || named.is_none() && is_nowhere && settings.image().is_some() => {
+            named if settings.has_no_project() || named.is_none() && needs_naming => {
                 create_private(&no_project(&home.state))?;
                 no_project(&home.state)
             }

@@ -22,7 +22,7 @@ use crate::audit::SharedLog;
 use crate::driver::{broker, scaled};
 use crate::error::{Error, ErrorKind, Result, printable};
 use crate::plan::Resolved;
-use crate::policy::Policy;
+use crate::policy::{Policy, Secrets};
 
 const MAX_NOTE_CHARACTERS: usize = 1024;
 const PROXY_VARIABLES: [&str; 6] = ["https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"];
@@ -59,6 +59,7 @@ struct SandboxLink {
     failure: OnceLock<Error>,
     placeholder_seed: Option<String>,
     inherited: Option<Certificates>,
+    secrets: Secrets,
 }
 
 impl SandboxLink {
@@ -90,6 +91,10 @@ impl Supervisor for SandboxLink {
 
     fn placeholder_seed(&self) -> Option<&str> {
         self.placeholder_seed.as_deref()
+    }
+
+    fn given_variable(&self, name: &str) -> Option<&str> {
+        self.secrets.0.get(name).map(String::as_str)
     }
 
     fn inherited_certificates(&self) -> Option<Certificates> {
@@ -166,8 +171,12 @@ impl Network {
             host_ports: host_ports(&rules),
             published: rules.publish.iter().map(|port| port.get()).collect(),
         };
-        let link =
-            Arc::new(SandboxLink { placeholder_seed: policy.placeholder_seed(), inherited, ..SandboxLink::default() });
+        let link = Arc::new(SandboxLink {
+            placeholder_seed: policy.placeholder_seed(),
+            inherited,
+            secrets: policy.secrets.clone(),
+            ..SandboxLink::default()
+        });
         let system = System { loads_modules: !chock_confine::sys::is_static() };
         let broker = Broker::new(rules, system, link.clone()).map_err(|error| Error::new(ErrorKind::Policy, error))?;
         let asking = Arc::new(Asking::default());

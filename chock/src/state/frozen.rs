@@ -51,6 +51,14 @@ pub fn claim(state: &Path, id: &str, directory: &Path) -> Result<()> {
     Ok(fs::hard_link(all(state).join(id).join(CLAIMS), link).doing("share the changes with a fork")?)
 }
 
+/// Takes back the claims of `directory`.
+pub fn give_up(state: &Path, ids: &[String], directory: &Path) -> Result<()> {
+    for id in ids {
+        fs::remove_file(directory.join(format!("frozen-{id}"))).doing("give up a fork's inherited changes")?;
+    }
+    if ids.is_empty() { Ok(()) } else { remove_unclaimed(state) }
+}
+
 pub fn remove_unclaimed(state: &Path) -> Result<()> {
     let Ok(turn) = File::open(all(state)) else { return Ok(()) };
     let remove = || {

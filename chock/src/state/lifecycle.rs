@@ -115,18 +115,21 @@ impl Stored {
 
     /// Makes `policy`, under which it has started, the sandbox's own, and the sandbox one that stays.
     pub fn renew(&mut self, policy: &Policy, held: &Lock) -> Result<()> {
-        let storing = format!("update {}", self.path.display());
         self.store_policy(policy, held)?;
         self.record.persistent = true;
         self.record.untrusted_hides.clone_from(&policy.untrusted_hides);
-        write_atomically(&self.path.join(RECORD), &serde_json::to_vec_pretty(&self.record).doing(&storing)?)
-            .doing(storing)?;
+        self.store_record(held)?;
         // The whole log is counted again when the sandbox stops.
         Index::update(self.parent(), |index| {
             index.count_log(0, self.own_log_bytes());
             index.list(self)
         });
         Ok(())
+    }
+
+    pub fn store_record(&self, _held: &Lock) -> Result<()> {
+        let store = || write_atomically(&self.path.join(RECORD), &serde_json::to_vec_pretty(&self.record)?);
+        Ok(store().doing_to("update", self.path.display())?)
     }
 
     /// Stores a policy that has got later grants.

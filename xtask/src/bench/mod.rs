@@ -19,10 +19,16 @@ use crate::workspace::{Executable, Workspace};
 pub struct Arguments {
     /// Run only the comparisons whose names match this regular expression
     filter: Option<String>,
+    /// Instead, run 1,000 short tasks on three Ray nodes and on one server
+    #[arg(long, conflicts_with = "filter")]
+    cluster: bool,
 }
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
     let workspace = Workspace::find()?;
+    if arguments.cluster {
+        return crate::sdk::bench_cluster(&workspace).map(|()| 0);
+    }
     let results = measure(&workspace, "bench", &["--bench"], arguments.filter.as_deref())?;
     println!("\n{}", results.table());
     let [json, html] = ["json", "html"].map(|kind| workspace.target_directory.join(format!("bench/results.{kind}")));
@@ -97,7 +103,7 @@ fn run(workspace: &Workspace, output: &Path, options: &[&str], filter: Option<&s
         let mut chosen = Vec::new();
         for benchmark in &benchmarks {
             let listed = command(benchmark).args(["--bench", "--list"]).args(filter).read()?;
-            if listed.contains("image/") && options.contains(&"--bench") {
+            if listed.contains("image") && options.contains(&"--bench") {
                 debian = Some(crate::debian::copy()?);
             }
             if !listed.trim().is_empty() {

@@ -1,5 +1,6 @@
-//! The packages: one tree of files, as a tarball and as a .deb.
+//! The packages: one tree of files, as a tarball, as a .deb, and with each client.
 
+mod clients;
 mod notices;
 pub mod trial;
 
@@ -52,6 +53,7 @@ pub fn build(workspace: &Workspace) -> Result<Packages> {
     let name = format!("chock-{VERSION}-x86_64-linux");
     let prefix = work.path().join(&name);
     fill(workspace, &image, &prefix)?;
+    clients::pack(workspace, &prefix, &output)?;
     notices::offer_source(&image, &output)?;
 
     let (tarball, deb) = (output.join(format!("{name}.tar.gz")), output.join(format!("chock_{VERSION}_amd64.deb")));

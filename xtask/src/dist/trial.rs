@@ -5,7 +5,7 @@
 //!
 //! | Command | Tries | In CI |
 //! |---|---|---|
-//! | `cargo xtask dist --check` | both packages, unpacked and not installed: each driver, one escape case, the man pages and bash's completions | yes |
+//! | `cargo xtask dist --check` | both packages, unpacked and not installed: each driver, one escape case, the man pages and bash's completions. The wheels and npm's tarballs, installed: the manual's examples | yes |
 //! | `cargo xtask try-install` | `cargo install --git`: the whole native suite, then `chock image build` on a cache that has the kernel, and a guest | no |
 
 use std::fs;
@@ -61,6 +61,7 @@ pub fn packages(workspace: &Workspace, Packages { tarball, deb }: &Packages) -> 
         eprintln!("--> {}", prefix.display());
         newcomer::run_on_the_host(workspace, prefix, &format!("{NATIVE}; chock-escape {ONE_CASE}; {PACKAGED}"))?;
     }
+    super::clients::try_out(workspace, tarball.parent().unwrap_or(tarball))?;
     in_the_lab(workspace, &[(&usr, GUEST), (&unpacked, &format!("chock-escape --driver microvm {ONE_CASE}"))])
 }
 

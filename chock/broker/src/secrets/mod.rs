@@ -51,13 +51,14 @@ fn placeholder(seed: &str, name: &str) -> String {
 }
 
 impl Secrets {
-    pub fn read(network: &Network, seed: Option<&str>, inherited: Option<Certificates>) -> Result<Self, Error> {
+    pub fn read(network: &Network, supervisor: &dyn crate::Supervisor) -> Result<Self, Error> {
+        let (seed, inherited) = (supervisor.placeholder_seed(), supervisor.inherited_certificates());
         // A secret may go to several hosts. It is read once, since its source may be a command that asks the user.
         let mut by_name = BTreeMap::new();
         let mut placeholders = Vec::new();
         for name in network.secrets.iter().map(|secret| &secret.name) {
             if !by_name.contains_key(name) {
-                let value = read_value(&format!("the secret {name}"), &network.source_of(name))?;
+                let value = read_value(&format!("the secret {name}"), &network.source_of(name), supervisor)?;
                 let placeholder = placeholder(&seed.map_or_else(random_hex, |seed| Ok(seed.into()))?, name.as_str());
                 placeholders.push((name.to_string(), placeholder.clone()));
                 by_name.insert(name, Secret { placeholder, value });

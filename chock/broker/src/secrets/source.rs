@@ -6,15 +6,18 @@ use std::process::{Command, Stdio};
 
 use chock_policy::network::Source;
 
-use crate::Error;
+use crate::{Error, Supervisor};
 
 const MAX_VALUE_BYTES: usize = 16 * 1024;
 
-pub(crate) fn read_value(what: &str, from: &Source) -> Result<String, Error> {
+pub(crate) fn read_value(what: &str, from: &Source, supervisor: &dyn Supervisor) -> Result<String, Error> {
     let error =
         |cause: &str, remedy| Error::Secret { what: what.into(), from: from.shown(), cause: cause.into(), remedy };
     let bytes = match from {
-        Source::Env(name) => std::env::var_os(name.as_str())
+        Source::Env(name) => supervisor
+            .given_variable(name.as_str())
+            .map(Into::into)
+            .or_else(|| std::env::var_os(name.as_str()))
             .ok_or_else(|| error("it is not set", "export it, or name another source"))?
             .into_encoded_bytes(),
         Source::File(path) => {

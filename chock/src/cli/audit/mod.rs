@@ -19,7 +19,7 @@ use chock_common::Context as _;
 pub use self::learn::Learn;
 pub use self::log::Log;
 pub use self::report::Report;
-pub use self::verify::Verify;
+pub use self::verify::{Verify, public_key, verify_sandbox};
 pub use self::why::Why;
 use super::say;
 use crate::error::{Error, Result};

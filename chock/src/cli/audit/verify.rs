@@ -91,21 +91,30 @@ fn break_with_parent(found: &Found) -> Result<Option<String>> {
     Ok(Some(format!("it goes on from record {} of sandbox {}, which that log no longer has", link.seq, link.sandbox)))
 }
 
+pub fn public_key(home: &Home) -> Result<PublicKey> {
+    create_private(&home.state)?;
+    Ok(SealKey::open_or_create(&key_path(home))?.public())
+}
+
+fn verify_with_parent(keys: &Keys, found: &Found) -> Result<Verification> {
+    let verification = keys.verify(found)?;
+    let reason = if verification.status == Integrity::Tampered { None } else { break_with_parent(found)? };
+    Ok(match reason {
+        Some(_) => Verification { status: Integrity::Tampered, first_bad: Some(1), reason, ..verification },
+        None => verification,
+    })
+}
+
+pub fn verify_sandbox(stored: Stored) -> Result<Verification> {
+    verify_with_parent(&Keys { key: Vec::new() }, &Found { path: stored.log(), stored: Some(stored) })
+}
+
 impl Verify {
     pub fn perform(self) -> Result<u8> {
         if self.show_key {
-            let home = Home::find()?;
-            create_private(&home.state)?;
-            return print(SealKey::open_or_create(&key_path(&home))?.public()).map(|()| 0);
+            return print(public_key(&Home::find()?)?).map(|()| 0);
         }
-        let found = self.which.find()?;
-        let mut verification = self.keys.verify(&found)?;
-        if verification.status != Integrity::Tampered
-            && let Some(reason) = break_with_parent(&found)?
-        {
-            verification =
-                Verification { status: Integrity::Tampered, first_bad: Some(1), reason: Some(reason), ..verification };
-        }
+        let verification = verify_with_parent(&self.keys, &self.which.find()?)?;
         match self.json {
             true => print(serde_json::to_string(&verification).doing("describe the verdict")?)?,
             false => print(&verification)?,

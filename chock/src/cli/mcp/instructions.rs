@@ -24,13 +24,13 @@ pub fn for_model(policy: &Policy, name: &str) -> String {
         None => "No network host that is not listed can be reached.",
     };
     let lines = [
-        Some(match settings.has_no_project() {
+        Some(match !policy.has_project() {
             true => "These tools work in a sandbox that has no project. Relative paths start where commands do.".into(),
             false => format!(
                 "These tools work in a sandbox that holds the project {project}. Relative paths start in {directory}."
             ),
         }),
-        (!settings.has_no_project()).then_some(changes),
+        policy.has_project().then_some(changes),
         Some("/tmp and the home directory are the sandbox's own. The user's other files are not there.".into()),
         listed("read", "Also readable"),
         listed("write", "Also writable, on the real host"),

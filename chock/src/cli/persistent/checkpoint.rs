@@ -7,7 +7,7 @@ use crate::checkpoint::{CheckpointStore, parse_tag};
 use crate::cli::{say, table};
 use crate::error::Result;
 use crate::home::Home;
-use crate::protocol::{self, Reply, Request};
+use crate::protocol::{self, Request};
 use crate::state::{Life, Stored};
 
 #[derive(Debug, clap::Args)]
@@ -25,9 +25,7 @@ pub struct Checkpoint {
 }
 
 pub(super) fn ask(stored: &Stored, request: &Request) -> Result<u8> {
-    if let Reply::Done(notes) = protocol::exchange(stored, request)? {
-        notes.iter().for_each(say);
-    }
+    protocol::notes_of(stored, request)?.iter().for_each(say);
     Ok(0)
 }
 

@@ -3,11 +3,13 @@
 use chock_common::Context as _;
 use chock_policy::{Context, Layer, Name, Origin, Variable};
 
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::home::Home;
 use crate::plan::chosen_variables;
 use crate::protocol::{Grants, Request};
 use crate::state::Stored;
+
+const KEYS: [&str; 6] = ["read", "write", "env", "allow", "deny", "resolve"];
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -40,6 +42,12 @@ pub fn parse(grants: &Grants) -> Result<Layer> {
     let (mut layer, context) =
         (Layer::default(), Context { home: Home::find()?.user, directory: grants.directory.clone() });
     for (key, value) in &grants.flags {
+        if !KEYS.contains(&key.as_str()) {
+            return Err(Error::new(
+                ErrorKind::Policy,
+                format_args!("a running sandbox takes only {}, not {key:?}", KEYS.join(", ")),
+            ));
+        }
         layer.set(key, value, &context, Origin::flag(key))?;
     }
     Ok(layer)

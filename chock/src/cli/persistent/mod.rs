@@ -20,6 +20,6 @@ pub use self::grant::Grant;
 pub use self::homes::Homes;
 pub use self::list::List;
 pub use self::processes::Processes;
-pub use self::remove::{Prune, Remove, Stop};
-pub use self::server::{Server, supervise};
+pub use self::remove::{Prune, Remove, Stop, remove, stop};
+pub use self::server::{ENDING, Server, first_notes, host, supervise};
 pub use self::start::Start;

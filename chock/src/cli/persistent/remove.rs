@@ -22,11 +22,11 @@ pub struct Stop {
     call: Option<u32>,
 }
 
-/// By a signal, which a supervisor of any version understands.
-fn stop(stored: &Stored) -> Result<()> {
-    if stored.life() != Life::Running {
-        return Ok(());
+pub fn stop(stored: &Stored) -> Result<()> {
+    if stored.life() != Life::Running || protocol::exchange(stored, &Request::Stop).is_ok() {
+        return stored.wait_until_stopped();
     }
+    // A supervisor of any version understands a signal.
     let stopping = format_args!("stop sandbox {}", stored.record.name);
     let supervisor = rustix::net::sockopt::socket_peercred(protocol::connect(stored)?).doing(stopping)?.pid;
     kill_process(supervisor, Signal::TERM).doing(stopping)?;
@@ -54,37 +54,34 @@ pub struct Remove {
 impl Remove {
     pub fn perform(self) -> Result<u8> {
         let home = Home::find()?;
-        let failures = self.names.iter().filter_map(|name| self.remove(&home, name).err()).map(say).count();
+        let remove_and_tell = |name| remove(&home, name, self.force).map(|notes| notes.iter().for_each(say));
+        let failures = self.names.iter().filter_map(|name| remove_and_tell(name).err()).map(say).count();
         Ok(if failures == 0 { 0 } else { REFUSED })
     }
+}
 
-    fn remove(&self, home: &Home, name: &Name) -> Result<()> {
-        if state::remove_unrecorded(&state::sandboxes(home), name.as_str())? {
-            return Ok(());
-        }
-        let stored = Stored::open(home, name)?;
-        if self.force {
-            stop(&stored)?;
-        }
-        let lock = stored.lock()?;
-        workspace::recover(&stored)?.into_iter().for_each(say);
-        if !self.force && retention::still_holds_work(&stored, &lock) {
-            let (holds, command) = if workspace::has_changes(&stored) {
-                ("holds changes", "diff")
-            } else {
-                ("has checkpoints", "checkpoint")
-            };
-            return Err(Error::state(format_args!(
-                "sandbox {name} {holds}; see them with `chock {command} {name}`, or drop them with `chock rm --force {name}`"
-            )));
-        }
-        let ignored = workspace::only_ignored_files(&stored).unwrap_or(0);
-        retention::remove(&stored, lock, say)?;
-        if ignored > 0 {
-            say(format_args!("sandbox {name} is removed, with {} that git ignores", count(ignored, "file")));
-        }
-        Ok(())
+/// Returns what the user should hear.
+pub fn remove(home: &Home, name: &Name, force: bool) -> Result<Vec<String>> {
+    if state::remove_unrecorded(&state::sandboxes(home), name.as_str())? {
+        return Ok(Vec::new());
     }
+    let stored = Stored::open(home, name)?;
+    if force {
+        stop(&stored)?;
+    }
+    let lock = stored.lock()?;
+    workspace::recover(&stored)?.into_iter().for_each(say);
+    if !force && retention::still_holds_work(&stored, &lock) {
+        let (holds, command) =
+            if workspace::has_changes(&stored) { ("holds changes", "diff") } else { ("has checkpoints", "checkpoint") };
+        return Err(Error::state(format_args!(
+            "sandbox {name} {holds}; see them with `chock {command} {name}`, or drop them with `chock rm --force {name}`"
+        )));
+    }
+    let ignored = workspace::only_ignored_files(&stored).unwrap_or(0);
+    retention::remove(&stored, lock, say)?;
+    let note = || format!("sandbox {name} is removed, with {} that git ignores", count(ignored, "file"));
+    Ok(Vec::from_iter((ignored > 0).then(note)))
 }
 
 #[derive(Debug, clap::Args)]

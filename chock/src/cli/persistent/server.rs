@@ -1,9 +1,9 @@
-//! The supervisor of a sandbox that stays. It serves its socket until it is sent a signal, or the sandbox dies.
+//! The supervisor of a sandbox that stays. It serves its socket until it is asked to stop, or the sandbox dies.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::Shutdown;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::{Arc, PoisonError, RwLock, Weak};
@@ -15,13 +15,14 @@ use chock_policy::Name;
 use chock_wire::Call;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::cli::caller::Steer;
 use crate::error::{Error, Result};
 use crate::protocol::{self, Reply, Request, Timeout};
 use crate::sandbox::{Admitted, Running, Sandbox, detached};
 
+pub const ENDING: [Signal; 3] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP];
 pub const READY: &[u8] = b"ready";
 /// How long callers get to hear how their calls ended, once the sandbox has stopped.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -31,6 +32,8 @@ pub struct Server {
     sandbox: RwLock<Option<Sandbox>>,
     /// Forks start there too, so that a relative path in the environment means the same to them.
     started_in: PathBuf,
+    /// Readable once it is asked to stop.
+    stop: OwnedFd,
 }
 
 /// Lets go of the terminal and the streams of the command that started it, which tells that command to return.
@@ -48,26 +51,38 @@ pub fn serve(sandbox: Sandbox) -> Result<u8> {
     supervise(sandbox, |_| Ok(leave_caller().doing("leave the caller's session")?)).map(|()| 0)
 }
 
-/// Calls `ready` once callers can connect, and returns when the sandbox has stopped.
+/// As [`host`], for a process that has only this sandbox.
 pub fn supervise(sandbox: Sandbox, ready: impl FnOnce(Weak<Server>) -> Result<()>) -> Result<()> {
-    let ending: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP].into_iter().collect();
+    let ending: SigSet = ENDING.into_iter().collect();
     ending.thread_block().doing("listen for signals")?;
     let signals = SignalFd::with_flags(&ending, SfdFlags::SFD_CLOEXEC).doing("listen for signals")?;
     // Each call holds several descriptors here.
     chock_confine::rlimits::raise_open_files()?;
-    let (listener, socket) = (protocol::listen(sandbox.stored())?, sandbox.stored().control_socket());
-    sandbox.workspace().warnings.iter().for_each(crate::cli::say);
-    sandbox.gate().reminder().into_iter().for_each(crate::cli::say);
+    first_notes(&sandbox).iter().for_each(crate::cli::say);
+    host(sandbox, Some(signals.as_fd()), ready).map(|notes| notes.iter().for_each(crate::cli::say))
+}
 
-    let started_in = std::env::current_dir().unwrap_or_default();
-    let server = Arc::new(Server { sandbox: RwLock::new(Some(sandbox)), started_in });
-    let served = ready(Arc::downgrade(&server)).and_then(|()| accept_until(&server, &listener, &signals.into()));
+/// What the user should hear of a sandbox that has just started.
+pub fn first_notes(sandbox: &Sandbox) -> Vec<String> {
+    sandbox.workspace().warnings.iter().cloned().chain(sandbox.gate().reminder().map(String::from)).collect()
+}
+
+/// Calls `ready` once callers can connect, and returns the last notes when the sandbox has stopped.
+pub fn host(
+    sandbox: Sandbox,
+    signals: Option<BorrowedFd<'_>>,
+    ready: impl FnOnce(Weak<Server>) -> Result<()>,
+) -> Result<Vec<String>> {
+    let (listener, socket) = (protocol::listen(sandbox.stored())?, sandbox.stored().control_socket());
+    let (started_in, stop) =
+        (std::env::current_dir().unwrap_or_default(), eventfd(0, EventfdFlags::CLOEXEC).doing("create an event")?);
+    let server = Arc::new(Server { sandbox: RwLock::new(Some(sandbox)), started_in, stop });
+    let signals = signals.unwrap_or(server.stop.as_fd());
+    let served = ready(Arc::downgrade(&server)).and_then(|()| accept_until(&server, &listener, signals));
     _ = fs::remove_file(socket);
     let sandbox = server.sandbox.write().unwrap_or_else(PoisonError::into_inner).take();
-    let stopped = sandbox.map_or(Ok(()), |mut sandbox| {
-        let stopped = sandbox.shut_down();
-        sandbox.late_notes().iter().chain(&sandbox.workspace().after_call()).for_each(crate::cli::say);
-        stopped
+    let stopped = sandbox.map_or(Ok(Vec::new()), |mut sandbox| {
+        sandbox.shut_down().map(|()| [sandbox.late_notes(), sandbox.workspace().after_call()].concat())
     });
     let deadline = Instant::now() + FAREWELL;
     while Arc::strong_count(&server) > 1 && Instant::now() < deadline {
@@ -76,16 +91,16 @@ pub fn supervise(sandbox: Sandbox, ready: impl FnOnce(Weak<Server>) -> Result<()
     served.and(stopped)
 }
 
-fn accept_until(server: &Arc<Server>, listener: &UnixListener, signals: &OwnedFd) -> Result<()> {
+fn accept_until(server: &Arc<Server>, listener: &UnixListener, signals: BorrowedFd<'_>) -> Result<()> {
     let mut watched = server.watch()?;
     while let Some(ended) = &watched {
-        let mut polled =
-            [signals.as_fd(), ended.as_fd(), listener.as_fd()].map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN));
+        let mut polled = [signals, server.stop.as_fd(), ended.as_fd(), listener.as_fd()]
+            .map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN));
         rustix::io::retry_on_intr(|| poll(&mut polled, None)).doing("wait for a caller")?;
         match polled.map(|source| !source.revents().is_empty()) {
-            [true, ..] => break,
+            [true, ..] | [_, true, ..] => break,
             // A restore ends one inside and starts another.
-            [_, true, _] => {
+            [.., true, _] => {
                 watched = server.watch()?;
                 continue;
             }
@@ -103,8 +118,18 @@ fn accept_until(server: &Arc<Server>, listener: &UnixListener, signals: &OwnedFd
 
 impl Server {
     fn attend(&self, stream: &UnixStream) {
-        let reply = protocol::hear(stream).and_then(|(request, streams)| match request {
-            Request::Attach(call, timeout) => self.attach(stream, call, timeout, streams).map(Some),
+        let (request, streams) = match protocol::hear(stream) {
+            Ok(heard) => heard,
+            Err(error) => return drop(protocol::send(stream, &Reply::Failed(error.to_string()))),
+        };
+        let reply = match request {
+            Request::Attach(call, timeout) => self.attach(stream, (call, timeout), streams, true).map(Some),
+            Request::Call(call, timeout) => self.attach(stream, (call, timeout), streams, false).map(Some),
+            Request::Directory => self.with_sandbox(|sandbox| Ok(Some(Reply::Directory(sandbox.directory().into())))),
+            Request::Stop => {
+                self.ask_to_stop();
+                Ok(Some(Reply::Done(Vec::new())))
+            }
             Request::Detach(call, timeout) => self.detach(stream, call, timeout).map(|()| None),
             Request::FetchChanges => {
                 self.with_sandbox(|sandbox| sandbox.workspace().fetch_from_guest()).map(|()| Some(Reply::Fetched))
@@ -118,10 +143,14 @@ impl Server {
             Request::Grant(grants) => self.grant(grants).map(|said| Some(Reply::Done(said))),
             Request::Fork(tag, names) => self.fork(tag.as_deref(), &names).map(|said| Some(Reply::Done(said))),
             Request::Cancel(id) => self.with_sandbox(|sandbox| sandbox.cancel(id)).map(|()| Some(Reply::Cancelled)),
-        });
-        if let Some(reply) = reply.unwrap_or_else(|error| Some(Reply::Failed(error.to_string()))) {
+        };
+        if let Some(reply) = reply.unwrap_or_else(|error| Some(Reply::Refused(error))) {
             _ = protocol::send(stream, &reply);
         }
+    }
+
+    pub fn ask_to_stop(&self) {
+        _ = rustix::io::write(&self.stop, &1u64.to_ne_bytes());
     }
 
     pub fn checkpoint(&self, tag: &str) -> Result<Vec<String>> {
@@ -174,14 +203,25 @@ impl Server {
         self.with_sandbox(|sandbox| sandbox.call(call, stdio))
     }
 
-    fn attach(&self, stream: &UnixStream, call: Call, timeout: Timeout, streams: Vec<File>) -> Result<Reply> {
+    fn attach(
+        &self,
+        stream: &UnixStream,
+        (mut call, timeout): (Call, Timeout),
+        streams: Vec<File>,
+        is_attended: bool,
+    ) -> Result<Reply> {
         let streams =
             <[File; 3]>::try_from(streams).map_err(|_| Error::state("the request came without its streams"))?;
-        if let Some(reminder) = self.with_sandbox(|sandbox| Ok(sandbox.gate().reminder()))? {
+        if let Some(program) = call.args.first_mut().filter(|program| !is_attended && *program == protocol::SHELL) {
+            *program = self.with_sandbox(|sandbox| Ok(sandbox.shell()))?.into();
+        }
+        if is_attended && let Some(reminder) = self.with_sandbox(|sandbox| Ok(sandbox.gate().reminder()))? {
             // The caller's terminal is raw by now, so a line needs its own carriage return.
             _ = writeln!(&streams[2], "chock: {reminder}{}", if call.terminal.is_some() { "\r" } else { "" });
         }
-        let mut running = self.start(self.admit(stream, call, timeout)?, streams.map(Some))?;
+        let mut call = self.admit(stream, call, timeout)?;
+        call.options.is_attended = is_attended;
+        let mut running = self.start(call, streams.map(Some))?;
         let handle = running.handle().clone();
         std::thread::scope(|scope| {
             let steer = || {
