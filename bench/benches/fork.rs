@@ -29,22 +29,19 @@ fn kibibytes_on_disk(parent: &Staying) -> Result<u64> {
 fn native() -> Result<Comparison<'static>> {
     let (count, source) = (if is_trial() { 2 } else { 20 }, "bench@ready");
     let [large, small] = [if is_trial() { 2 } else { 1024 }, 1].map(|mebibytes| {
-        let parent = Rc::new(Staying::start(Project::of_an_ordinary_user()?, &[])?);
+        let parent = Staying::start(Project::of_an_ordinary_user()?, &[])?;
         parent.run(&format!("head -c {mebibytes}M /dev/urandom | split -b 1M -a 3"))?;
         parent.chock("checkpoint", &["ready"])?;
-        let (name, same) = (format!("{count} forks of a checkpoint with {mebibytes} MiB"), Rc::clone(&parent));
+        // At once, since a running sandbox soon stores a copy of its own changes, for after a power cut.
         let before = kibibytes_on_disk(&parent)?;
-        anyhow::Ok((
-            Contestant::self_timed(name, move || Ok(with_forks(&same, source, count, |_| Ok(()))?.0)),
-            parent,
-            before,
-        ))
+        let added = with_forks(&parent, source, count, |_| kibibytes_on_disk(&parent))?.1.saturating_sub(before);
+        let name = format!("{count} forks of a checkpoint with {mebibytes} MiB");
+        anyhow::Ok((Contestant::self_timed(name, move || Ok(with_forks(&parent, source, count, |_| Ok(()))?.0)), added))
     });
-    let ((large, parent, before), (small, ..)) = (large?, small?);
-    Ok(Comparison::new(large).beside(small.target(1.5)).counting(move || {
-        let (_, after) = with_forks(&parent, source, count, |_| kibibytes_on_disk(&parent))?;
-        Ok([("KiB that the forks add to the disk".into(), after.saturating_sub(before))].into())
-    }))
+    let ((large, added), (small, _)) = (large?, small?);
+    Ok(Comparison::new(large)
+        .beside(small.target(1.5))
+        .counting(move || Ok([("KiB that the forks add to the disk".into(), added)].into())))
 }
 
 fn guest() -> Result<Comparison<'static>> {

@@ -16,15 +16,22 @@ const USUAL: &str = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP
     MKNOD AUDIT_WRITE SETFCAP";
 const ORDINARY: &str = "--unshare-user --uid 1000 --gid 1000";
 
+const LOAD: u16 = 0x20;
+const IF_EQUAL: u16 = 0x15;
+const IF_ANY_BIT: u16 = 0x45;
+const RETURN: u16 = 0x06;
+
+fn number(call: libc::c_long) -> u32 {
+    call.try_into().unwrap()
+}
+
+fn fail(errno: i32) -> u32 {
+    libc::SECCOMP_RET_ERRNO | errno.cast_unsigned()
+}
+
 /// A filter like a container engine's: no new user namespace, and no `clone3`, whose flags it cannot read.
 fn refusing_user_namespaces() -> Vec<u8> {
-    const LOAD: u16 = 0x20;
-    const IF_EQUAL: u16 = 0x15;
-    const IF_ANY_BIT: u16 = 0x45;
-    const RETURN: u16 = 0x06;
-    let number = |call: libc::c_long| u32::try_from(call).unwrap();
-    let fail = |errno: i32| libc::SECCOMP_RET_ERRNO | errno.cast_unsigned();
-    let program: [(u16, u8, u8, u32); 9] = [
+    assemble(&[
         (LOAD, 0, 0, 0),
         (IF_EQUAL, 0, 1, number(libc::SYS_clone3)),
         (RETURN, 0, 0, fail(libc::ENOSYS)),
@@ -34,7 +41,22 @@ fn refusing_user_namespaces() -> Vec<u8> {
         (IF_ANY_BIT, 0, 1, libc::CLONE_NEWUSER.cast_unsigned()),
         (RETURN, 0, 0, fail(libc::EPERM)),
         (RETURN, 0, 0, libc::SECCOMP_RET_ALLOW),
-    ];
+    ])
+}
+
+/// As a kernel that answers so when a filter is installed with that flag.
+fn refusing_seccomp_flag(flag: libc::c_ulong, errno: i32) -> Vec<u8> {
+    assemble(&[
+        (LOAD, 0, 0, 0),
+        (IF_EQUAL, 0, 3, number(libc::SYS_seccomp)),
+        (LOAD, 0, 0, 24),
+        (IF_ANY_BIT, 0, 1, flag.try_into().unwrap()),
+        (RETURN, 0, 0, fail(errno)),
+        (RETURN, 0, 0, libc::SECCOMP_RET_ALLOW),
+    ])
+}
+
+fn assemble(program: &[(u16, u8, u8, u32)]) -> Vec<u8> {
     program
         .iter()
         .flat_map(|(code, yes, no, value)| [&code.to_ne_bytes()[..], &[*yes, *no], &value.to_ne_bytes()].concat())
@@ -43,7 +65,11 @@ fn refusing_user_namespaces() -> Vec<u8> {
 
 /// Runs chock in a container with these options of bubblewrap's. `--seccomp 0` takes the filter above.
 fn contained(scene: &Scene, options: &str, arguments: &[&str]) -> Result<Ran> {
-    let filter = scene.file(scene.top.join("filter"), refusing_user_namespaces())?;
+    under_filter(scene, &refusing_user_namespaces(), options, arguments)
+}
+
+fn under_filter(scene: &Scene, filter: &[u8], options: &str, arguments: &[&str]) -> Result<Ran> {
+    let filter = scene.file(scene.top.join("filter"), filter)?;
     let mut command = scene.host("bwrap");
     command.args("--bind / / --dev /dev --unshare-net --die-with-parent".split(' ')).args(options.split_whitespace());
     command.env("container", "test").stdin(File::open(filter)?);
@@ -100,6 +126,30 @@ fn root_with_no_other_id_is_told_so(scene: &Scene) -> Result<()> {
     run(scene, "--unshare-user --cap-add ALL")?.failed(125, &["no unprivileged id"]).map(drop)
 }
 
+fn a_host_that_gives_no_listener_is_named(scene: &Scene) -> Result<()> {
+    for (flag, errno, words) in [
+        (libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV, libc::EINVAL, "RHEL 9"),
+        (libc::SECCOMP_FILTER_FLAG_NEW_LISTENER, libc::EBUSY, "networkingMode"),
+    ] {
+        let (filter, options) = (refusing_seccomp_flag(flag, errno), format!("{ORDINARY} --seccomp 0"));
+        ensure!(
+            under_filter(scene, &filter, &options, &["run", "--", "echo", "ran"])?
+                .failed(125, &[words])?
+                .stdout
+                .is_empty()
+        );
+    }
+    Ok(())
+}
+
+fn any_setting_for_access_times_on_proc_works(scene: &Scene) -> Result<()> {
+    let script = r#"chown -R nobody ..; cp "$CHOCK" ../copy
+        for setting in noatime strictatime,nodiratime; do
+            unshare --mount sh -ec "mount -o remount,bind,$setting /proc; runuser -u nobody -- ../copy run -- test -e /proc/self"
+        done"#;
+    scene.script(&format!("PATH=$PATH:/usr/sbin; {script}")).map(drop)
+}
+
 fn main() -> ExitCode {
     let (user, root) = (&[Rig::User], &[Rig::Native]);
     let cases = [
@@ -107,6 +157,13 @@ fn main() -> ExitCode {
         on(user, "a_masked_proc_is_named", &[BWRAP], a_masked_proc_is_named),
         on(user, "a_filter_on_user_namespaces_is_named", &[BWRAP], a_filter_on_user_namespaces_is_named),
         on(user, "a_rootless_root_needs_one_capability", &[BWRAP], a_rootless_root_needs_one_capability),
+        on(user, "a_host_that_gives_no_listener_is_named", &[BWRAP], a_host_that_gives_no_listener_is_named),
+        on(
+            root,
+            "any_setting_for_access_times_on_proc_works",
+            &[Need::Root],
+            any_setting_for_access_times_on_proc_works,
+        ),
         on(root, "real_root_needs_sys_admin", &[BWRAP, Need::Root], real_root_needs_sys_admin),
         on(root, "root_with_no_other_id_is_told_so", &[BWRAP, Need::Root], root_with_no_other_id_is_told_so),
     ];

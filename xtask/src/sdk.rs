@@ -12,13 +12,8 @@ use crate::workspace::{Workspace, cache_directory};
 
 /// Ray and the harnesses send things out unasked, so they run where there is no way out.
 const WITHOUT_A_NETWORK: [&str; 6] = ["unshare", "--net", "sh", "-ec", r#"ip link set lo up; exec "$@""#, "sh"];
-const QUIET: [&str; 5] = [
-    "HARBOR_TELEMETRY=0",
-    "LANGSMITH_TRACING=false",
-    "LITELLM_LOCAL_MODEL_COST_MAP=True",
-    "PYTHONDONTWRITEBYTECODE=1",
-    "RAY_USAGE_STATS_ENABLED=0",
-];
+const QUIET: [&str; 4] =
+    ["HARBOR_TELEMETRY=0", "LANGSMITH_TRACING=false", "LITELLM_LOCAL_MODEL_COST_MAP=True", "RAY_USAGE_STATS_ENABLED=0"];
 const PYTEST: [&str; 5] = ["-m", "pytest", "-ra", "-p", "no:cacheprovider"];
 
 /// The interpreter of an environment with `requirements-test.txt`, which is made once for each machine.

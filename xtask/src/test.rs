@@ -60,7 +60,7 @@ enum Step {
     EscapeMicrovm,
     /// The cases escape when the guard that they test is weakened, on the native driver
     Weaken,
-    /// Each benchmark once, untimed
+    /// Each benchmark that needs no guest once, untimed
     Bench,
     /// Real projects from the registries give the same results inside as outside
     Projects,
@@ -84,6 +84,8 @@ enum Step {
     SlowLab,
     /// Slow: the same for the gate on the microvm driver
     SlowEscape,
+    /// Slow: the other benchmarks once
+    SlowBench,
     /// Slow: hundreds of kills and power cuts
     Faults,
     /// Slow: 10,000 calls and a gigabyte through one sandbox
@@ -177,7 +179,8 @@ impl Step {
                 .into_iter()
                 .try_for_each(|driver| succeeded(demo::run(workspace, driver, Some(DEMO_CASES))?)),
             Self::Dist => crate::dist::trial::packages(workspace, &crate::dist::build(workspace)?),
-            Self::Bench => bench::smoke_test(workspace),
+            Self::Bench => bench::smoke_test(workspace, "host"),
+            Self::SlowBench => bench::smoke_test(workspace, "guest"),
             Self::Speed => bench::gate::judge(workspace, bench::gate::Form::Quick),
             Self::Agents => agents::check(workspace),
             Self::Debian => crate::debian::check(workspace),

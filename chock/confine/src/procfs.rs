@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::{CWD, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags};
 use rustix::io::Errno;
-use rustix::mount::{MountAttrFlags, MountFlags, OpenTreeFlags, mount, mount_bind, open_tree};
+use rustix::mount::{MountAttrFlags, MoveMountFlags, OpenTreeFlags, mount_bind, move_mount, open_tree};
 
 use crate::mounting::{NO_PRIVILEGE, attach, new_filesystem};
 use crate::{During, Layer, Result, sys};
@@ -37,7 +37,7 @@ impl Proc {
 
     /// A procfs of this pid namespace that is mounted nowhere.
     pub(crate) fn private() -> Result<Self> {
-        new_filesystem("proc", &[], NO_PRIVILEGE).map(Self).during(Layer::Mounts, "create a procfs")
+        new_procfs().map(Self).during(Layer::Mounts, "create a procfs")
     }
 
     /// Opens a file with no mount or magic link on the way to it.
@@ -58,9 +58,21 @@ impl Proc {
     }
 }
 
+/// A procfs of this pid namespace. In a user namespace it must treat access times as the one in view does.
+pub(crate) fn new_procfs() -> io::Result<OwnedFd> {
+    let in_view = rustix::fs::statvfs("/proc")?.f_flag.bits();
+    let has = |flag: libc::c_ulong| in_view & flag != 0;
+    let mut attributes = NO_PRIVILEGE | MountAttrFlags::MOUNT_ATTR_NOEXEC;
+    attributes.set(MountAttrFlags::MOUNT_ATTR_NODIRATIME, has(libc::ST_NODIRATIME));
+    attributes.set(MountAttrFlags::MOUNT_ATTR_NOATIME, has(libc::ST_NOATIME));
+    attributes.set(MountAttrFlags::MOUNT_ATTR_STRICTATIME, !has(libc::ST_NOATIME | libc::ST_RELATIME));
+    new_filesystem("proc", &[], attributes)
+}
+
 /// Mounts this pid namespace's own /proc over the inherited one.
 pub fn mount_fresh() -> Result<()> {
-    mount("proc", "/proc", "proc", MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC, None)
+    new_procfs()
+        .and_then(|proc| Ok(move_mount(proc, "", CWD, "/proc", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?))
         .during(Layer::Mounts, "mount /proc")
         .map_err(|error| error.remedy(CONTAINER_REMEDY))
 }

@@ -101,8 +101,11 @@ impl Resolved {
             variables.extend(self.add_trust(files, has_image, &origin));
         }
         self.root.drop_covered();
-        // An executable that has been replaced since it started has no path to mount.
-        if let Ok((path, mode)) = std::env::current_exe().and_then(|path| Ok((path.clone(), path.metadata()?.mode()))) {
+        // A server outlives an upgrade. Its executable then has no path to mount, so the one in its place stands in.
+        let own = std::env::current_exe().unwrap_or_default();
+        let path =
+            own.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map_or_else(|| own.clone(), Into::into);
+        if let Ok(mode) = path.metadata().map(|status| status.mode()) {
             let class = if mode & 0o005 == 0o005 { Class::System } else { Class::Granted };
             self.root.put(INNER_EXECUTABLE, Content::ReadOnly(source(path, class)), &origin);
             for (_, search_path) in self.environment.iter_mut().filter(|(name, _)| name == "PATH") {

@@ -2,11 +2,13 @@
 
 use anyhow::Result;
 use chock_testkit::Case;
+use chock_testkit::Need::Program;
 
-use crate::common::image::{Image, NEEDS};
+use crate::common::image::{Image, Layer, NEEDS};
 use crate::common::{EVERY_RIG, NATIVE, Rig, Scene, on, slow};
 
 pub fn cases() -> Vec<Vec<Case>> {
+    let with_podman = [NEEDS, &[Program("podman"), Program("runc")]].concat();
     vec![
         slow(on(
             EVERY_RIG,
@@ -14,6 +16,7 @@ pub fn cases() -> Vec<Vec<Case>> {
             NEEDS,
             root_has_power_over_the_sandbox_alone,
         )),
+        on(&[Rig::User], "users::the_container_recipe_works_under_podman", &with_podman, under_podman),
         on(NATIVE, "users::root_needs_no_image", NEEDS, root_needs_no_image),
         on(&[Rig::Native], "users::without_subordinate_ids_the_fix_is_named", NEEDS, without_subordinate_ids),
     ]
@@ -51,4 +54,19 @@ fn without_subordinate_ids(scene: &Scene) -> Result<()> {
     let script = r#"cp "$CHOCK" ../copy; chown -R 4242:4242 ..
         says "usermod --add-subuids" setpriv --reuid 4242 --regid 4242 --clear-groups ../copy run --user root -- true"#;
     scene.script(script).map(drop)
+}
+
+fn under_podman(scene: &Scene) -> Result<()> {
+    let chock = Layer::default().file("bin/chock", 0o755, std::fs::read(&scene.executable)?);
+    Image::new(&[Layer::busybox()?, chock], &serde_json::json!({})).save(scene, "image")?;
+    let page = include_str!("../../../docs/harnesses.md");
+    let recipe = page.split("```").find_map(|block| block.strip_prefix("sh\npodman run")).unwrap().trim_end();
+    let script = format!(
+        r#"podman() {{ XDG_RUNTIME_DIR=~ command podman --runtime=/usr/sbin/runc --storage-driver=overlay --cgroup-manager=cgroupfs --events-backend=none "$@"; }}
+        trap 'podman system migrate' EXIT; cd ..; image=$(podman pull -q oci:image:v1)
+        says "Start the container with" podman run --rm --network=none $image chock doctor
+        podman run --network=none {} | grep chock"#,
+        recipe.replace("IMAGE", "$image")
+    );
+    scene.script(&script).map(drop)
 }

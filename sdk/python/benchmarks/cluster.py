@@ -1,7 +1,6 @@
 """1,000 short tasks on three Ray nodes, and on one server with the same cores. `cargo xtask bench --cluster` runs it."""
 
 import asyncio
-import statistics
 import tempfile
 import time
 
@@ -10,11 +9,11 @@ from nodes import three_nodes
 from chock_sandbox import AsyncSandbox, Server
 from chock_sandbox.ray import Cluster
 
-TASKS, AT_ONCE, ROUNDS = 1000, 6, 3
+TASKS, AT_ONCE = 1000, 6
 
 
-async def run_tasks(place: Server | Cluster) -> float:
-    left = iter(range(TASKS))
+async def run_tasks(place: Server | Cluster, count: int) -> float:
+    left = iter(range(count))
 
     async def lane() -> None:
         for _ in left:
@@ -33,6 +32,8 @@ with (
     Server() as server,
     Cluster(state=f"{state}/{{node}}") as cluster,
 ):
-    rounds = [(asyncio.run(run_tasks(cluster)), asyncio.run(run_tasks(server))) for _ in range(ROUNDS)]
-spread, alone = map(statistics.median, zip(*rounds, strict=True))
+    # Each half goes first once, so that both meet the same state of the machine.
+    places: list[Server | Cluster] = [cluster, server, server, cluster]
+    times = [asyncio.run(run_tasks(place, TASKS // 2)) for place in places]
+spread, alone = times[0] + times[3], times[1] + times[2]
 print(f"three nodes: {spread:.1f} s; one server: {alone:.1f} s; ratio {spread / alone:.2f}, with a target of 1.3")

@@ -244,6 +244,14 @@ def test_a_lost_server_is_an_error_and_another_command_can_start_one():
             process.wait()
 
 
+def test_a_server_outlives_an_upgrade(tmp_path):
+    install = ["install", CHOCK, tmp_path / "chock"]
+    subprocess.run(install, check=True)
+    with Server([str(tmp_path / "chock"), "serve"]) as server:
+        subprocess.run(install, check=True)
+        assert b"root" in Sandbox.create(server=server).read_file("/etc/passwd")
+
+
 async def test_many_at_once_and_cancelling():
     boxes = await asyncio.gather(*(AsyncSandbox.create() for _ in range(20)))
     results = await asyncio.gather(*(box.run(f"echo {number}") for number, box in enumerate(boxes)))

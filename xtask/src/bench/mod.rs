@@ -38,9 +38,9 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     Ok(0)
 }
 
-/// Runs every contestant once, to show that the benchmarks still work.
-pub fn smoke_test(workspace: &Workspace) -> Result<()> {
-    for comparison in measure(workspace, "bench-smoke", &["--test"], None)?.comparisons {
+/// Runs every contestant of one place once, to show that the benchmarks still work.
+pub fn smoke_test(workspace: &Workspace, place: &str) -> Result<()> {
+    for comparison in run(workspace, &workspace.target_directory.join("bench-smoke"), &[place], &["--test"], None)? {
         for (peer, why) in comparison.skipped {
             eprintln!("{}: {peer} was skipped, as {why}", comparison.name);
         }
@@ -69,11 +69,17 @@ fn this_machine() -> Result<Machine> {
 
 /// `options` are criterion's. Its files go to `directory` in the target directory.
 fn measure(workspace: &Workspace, directory: &str, options: &[&str], filter: Option<&str>) -> Result<Results> {
-    let comparisons = run(workspace, &workspace.target_directory.join(directory), options, filter)?;
+    let comparisons = run(workspace, &workspace.target_directory.join(directory), &["host", "guest"], options, filter)?;
     Ok(Results { v: FORMAT, machine: this_machine()?, comparisons })
 }
 
-fn run(workspace: &Workspace, output: &Path, options: &[&str], filter: Option<&str>) -> Result<Vec<Summary>> {
+fn run(
+    workspace: &Workspace,
+    output: &Path,
+    places: &[&str],
+    options: &[&str],
+    filter: Option<&str>,
+) -> Result<Vec<Summary>> {
     packages::ensure(&[Purpose::Benchmarks])?;
     workspace.build_programs()?;
     let benchmarks = workspace.build_executables("bench", &workspace.benchmark_names())?;
@@ -88,7 +94,7 @@ fn run(workspace: &Workspace, output: &Path, options: &[&str], filter: Option<&s
     let state = tempfile::tempdir()?;
     // A trial makes do with a small image, and the gate needs none.
     let mut debian = None;
-    for place in ["host", "guest"] {
+    for &place in places {
         let variables: [(OsString, OsString); 3] = [
             ("CHOCK_BENCH_PLACE".into(), place.into()),
             ("CHOCK_BENCH_OUTPUT".into(), parts.clone().into()),

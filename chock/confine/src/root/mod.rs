@@ -32,7 +32,7 @@ use self::sources::Sources;
 use self::tree::Tree;
 use crate::identity::Identity;
 use crate::mounting::{NO_PRIVILEGE, READ_ONLY, attach, new_filesystem};
-use crate::procfs::CONTAINER_REMEDY;
+use crate::procfs::{CONTAINER_REMEDY, new_procfs};
 use crate::{During, Error, Layer, Result, sys};
 
 /// An empty, read-only directory in every call's root.
@@ -205,9 +205,7 @@ impl Builder<'_> {
             // Each call mounts its own over this one, which the kernel allows only while a whole procfs is in view.
             Content::Proc => {
                 self.tree.directory(EMPTY_DIRECTORY.as_ref()).during(Layer::Mounts, placing)?;
-                new_filesystem("proc", &[], NO_PRIVILEGE | MountAttrFlags::MOUNT_ATTR_NOEXEC)
-                    .during(Layer::Mounts, placing)
-                    .map_err(|error| error.remedy(CONTAINER_REMEDY))?
+                new_procfs().during(Layer::Mounts, placing).map_err(|error| error.remedy(CONTAINER_REMEDY))?
             }
         };
         self.mount(&mount, target)

@@ -152,6 +152,17 @@ impl Filter {
         sys::install_with_listener(&self.program)
             .map(Listener::from)
             .during(Layer::Seccomp, "install the system call filter")
+            .map_err(|error| match error.errno() {
+                Some(libc::EINVAL) => error.remedy(
+                    "this kernel lacks SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV, as RHEL 9's does, and without it a signal \
+                     could repeat a system call; use `--driver microvm`, or a newer kernel",
+                ),
+                Some(libc::EBUSY) => error.remedy(
+                    "Chock has inherited a seccomp listener, and a process can have only one; on WSL2 set \
+                     `networkingMode=nat` in .wslconfig, or use `--driver microvm`",
+                ),
+                _ => error,
+            })
     }
 }
 

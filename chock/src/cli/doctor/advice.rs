@@ -15,7 +15,8 @@ pub struct Host {
 const DOCKER: &str = "Docker: `--security-opt seccomp=unconfined --security-opt apparmor=unconfined \
     --security-opt systempaths=unconfined`, with `--user` or `--cap-add SYS_ADMIN`\n\
     Podman: `--security-opt unmask=ALL`\n\
-    Kubernetes: `hostUsers: false`, `procMount: Unmasked` and `seccompProfile: {type: Unconfined}`";
+    Either, on a host with SELinux: `--security-opt label=disable` too\n\
+    Kubernetes: `hostUsers: false`, `procMount: Unmasked`, and `{type: Unconfined}` as `seccompProfile` and `appArmorProfile`";
 
 impl Host {
     pub fn observe() -> Self {

@@ -4,7 +4,7 @@ import io
 import os
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from inspect_ai.log import transcript
 from inspect_ai.util import (
@@ -132,5 +132,10 @@ async def _attach_log(box: AsyncSandbox) -> None:
     await box.save_log(copy)
     outcomes = Counter([record["outcome"] async for record in box.events() if "outcome" in record])
     verdict = await box.verify()
-    summary = {"sandbox": box.name, "log": str(copy), "status": verdict.status, "records": verdict.records}
-    transcript().info({**summary, "outcomes": dict(outcomes)}, source="chock")
+    summary: dict[str, Any] = {
+        "sandbox": box.name,
+        "log": str(copy),
+        "status": verdict.status,
+        "records": verdict.records,
+    }
+    transcript().info(summary | {"outcomes": dict(outcomes)}, source="chock")

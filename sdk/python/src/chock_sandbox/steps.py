@@ -114,8 +114,12 @@ class Stream:
         """Writes it all without waiting, since the call may not read until its output is taken."""
         piece = next(content, b"")
         sent = self.transport.submit("write", {"stream": self.id, "data": b64encode(piece).decode(), "end": not piece})
-        if piece:
-            sent.add_done_callback(lambda done: "error" in done.result() or self.feed(content))
+
+        def go_on(done: Future[Json]) -> None:
+            if piece and "error" not in done.result():
+                self.feed(content)
+
+        sent.add_done_callback(go_on)
 
     def drain(self, first: Output, take: Callable[[Output], object]) -> Steps[None]:
         take(first)

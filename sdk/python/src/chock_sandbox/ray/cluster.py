@@ -49,7 +49,8 @@ class Cluster(Place):
         self._rooms: set[PlacementGroup] = set()
 
     def reserve(self, bundle: Bundle, node_id: str | None = None) -> PlacementGroup:
-        room = placement_group([bundle], bundle_label_selector=[{NODE_LABEL: node_id}] if node_id else [{}])
+        labels = {NODE_LABEL: node_id} if node_id else {}
+        room: PlacementGroup = placement_group([bundle], bundle_label_selector=[labels])
         self._rooms.add(room)
         return room
 
@@ -135,7 +136,7 @@ class NodeHandle(Handle):
         return key
 
     def fork(self, count: int, tag: str | None) -> Steps[list[Handle]]:
-        whole = next((node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node.id), {})
+        whole: Bundle = next((node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node.id), {})
         if any((count + 1) * wanted > whole.get(resource, 0) for resource, wanted in self._bundle.items()) and whole:
             raise StateError(f"{count} forks and their parent never fit on its node; make fewer, or reserve less")
         rooms = [self._cluster.reserve(self._bundle, self._node.id) for _ in range(count)]

@@ -15,7 +15,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..errors import ChockError
-from ..server import Json, Server, lost
+from ..server import Json, Server, executable, lost
 
 MAX_REQUESTS = 16_384
 
@@ -26,7 +26,8 @@ class Agent:
     def __init__(self, state: str | None) -> None:
         if state:
             os.environ["CHOCK_HOME"] = state
-        self._server = Server()
+        # Ray kills a worker's children outright. One step further down, the server has time to seal its logs.
+        self._server = Server(["setsid", "--fork", "--wait", executable(), "serve"])
         self._projects = tempfile.TemporaryDirectory(prefix="chock-projects-")
         self._turns: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
         self._turns[0].set()
