@@ -193,7 +193,8 @@ impl Registry {
             return Ok(if let Some(Login::Basic(basic)) = login { Some(basic) } else { None });
         };
         let realm = to_url(realm)?;
-        if !self.may_go_to(&realm)? && !(is_loopback(&realm) && is_loopback(&to_url(&self.origin)?)) {
+        let are_both_local = is_loopback(&realm) && is_loopback(&to_url(&self.origin)?);
+        if !are_both_local && !self.may_go_to(&realm)? {
             let at = origin_of(&realm);
             return Err(refusal(format_args!(
                 "the registry wants a login at {at}, which has no TLS or is in another network"
