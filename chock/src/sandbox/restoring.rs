@@ -16,7 +16,7 @@ use crate::workspace;
 
 pub enum Beginning<'a> {
     /// With what has been started already.
-    Afresh(Option<Begun>),
+    Afresh(Option<Result<Begun>>),
     Restore(&'a Restoring),
     Fork(&'a (File, Saved, SupervisorState)),
 }

@@ -59,8 +59,8 @@ impl Sandbox {
     pub(crate) fn create(policy: &Policy, persistent: bool) -> Result<Self> {
         let policy = Policy { stays: persistent, ..policy.clone() };
         let name: Name = policy.settings.name().cloned().map_or_else(state::fresh_name, Ok)?;
-        // If this fails, it is tried again once there is a log to say so.
-        let begun = driver::begin(&policy).ok();
+        // A failure waits until there is a log to say so.
+        let begun = Some(driver::begin(&policy));
         let (ref policy, _images) = images::prepare(policy)?;
         let resolved = Resolved::new(policy, &state::layer_in(&state::sandboxes(&policy.home).join(name.as_str())))?;
         let spec = Spec::new(policy, resolved, None)?;

@@ -37,7 +37,7 @@ fn root_has_power_over_the_sandbox_alone(scene: &Scene) -> Result<()> {
         same "$(cat closed/file)" y; test -O closed/file; same "$(find . -perm /6000)" ""
         same "$(stat -c %a "$CHOCK_HOME")" 700
         chock stop box; chock verify box
-        chock log box --json | jq -es 'any(.path == "/home/bob/own/file" and .result == "EACCES")'
+        chock log box --json | jq -es 'any(.path == "/home/bob/own/file" and .errno == "EACCES")'
         chock rm box; fails test -e "$CHOCK_HOME/sandboxes/box""#;
     scene.script(script).map(drop)
 }
