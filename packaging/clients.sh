@@ -12,13 +12,13 @@ wheel() {
     (cd "$1" && "$PYTHON" -m hatchling build --target wheel --directory "$OUTPUT" >&2)
 }
 for_linux() {
-    cat >"$1/hatch_build.py" <<'END'
+    cat >"$1/hatch_build.py" <<END
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
 class Tag(BuildHookInterface):
     def initialize(self, version, build_data):
-        build_data.update(pure_python=False, tag="py3-none-manylinux_2_17_x86_64.musllinux_1_1_x86_64")
+        build_data.update(pure_python=False, tag="py3-none-manylinux_2_17_$ARCHITECTURE.musllinux_1_1_$ARCHITECTURE")
 END
     printf '\n[tool.hatch.build.targets.wheel]\nhooks.custom = {}\n%s\n' "$2" >>"$1/pyproject.toml"
     wheel "$1"

@@ -2,7 +2,7 @@
 //! the running kernel's BTF and fills in a table of offsets.
 
 macro_rules! fields {
-    ($($field:ident = $path:literal,)*) => {
+    ($($field:ident = $path:expr,)*) => {
         #[derive(Clone, Copy)]
         pub enum Field {
             $($field,)*
@@ -14,7 +14,7 @@ macro_rules! fields {
 }
 
 fields! {
-    TaskStatus = "task_struct.thread_info.status",
+    TaskAbi = crate::arch::FOREIGN_FIELD,
     TaskPid = "task_struct.pid",
     TaskTgid = "task_struct.tgid",
     TaskThreadPid = "task_struct.thread_pid",

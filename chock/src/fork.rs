@@ -51,6 +51,7 @@ pub struct Forking<'a> {
 
 /// Refuses what is sure to fail, before anything is saved.
 pub fn check(parent: &Stored, policy: &Policy, names: &[Name]) -> Result<()> {
+    parent.check_architecture()?;
     let name = &parent.record.name;
     if policy.settings.in_place() {
         return Err(Error::state(format_args!(
@@ -145,8 +146,9 @@ impl Forking<'_> {
         if let Some(tag) = &self.tag
             && !self.checkpoints.may_share_files()?
             && !forking::has_renames(self.parent, &layer)?
+            && self.checkpoints.freeze(tag, &id)?
         {
-            return self.checkpoints.freeze(tag, &id).map(|()| id);
+            return Ok(id);
         }
         workspace::copy_layers(self.parent, &layer, &frozen::layer(&state, &id), None)?;
         forking::detach_renames(self.parent, &frozen::layer(&state, &id))?;

@@ -28,8 +28,8 @@
 
 #![deny(missing_docs)]
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!("Chock runs on x86-64 Linux only");
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("Chock runs on Linux only, on x86-64 or aarch64");
 
 mod approval;
 mod audit;

@@ -44,16 +44,24 @@ fn refusing_user_namespaces() -> Vec<u8> {
     ])
 }
 
-/// As a kernel that answers so when a filter is installed with that flag.
-fn refusing_seccomp_flag(flag: libc::c_ulong, errno: i32) -> Vec<u8> {
+/// As a kernel on which a system call fails so whenever one of its arguments has any of those bits.
+fn refusing(call: libc::c_long, argument: u32, bits: impl Into<u64>, errno: i32) -> Vec<u8> {
     assemble(&[
         (LOAD, 0, 0, 0),
-        (IF_EQUAL, 0, 3, number(libc::SYS_seccomp)),
-        (LOAD, 0, 0, 24),
-        (IF_ANY_BIT, 0, 1, flag.try_into().unwrap()),
+        (IF_EQUAL, 0, 3, number(call)),
+        (LOAD, 0, 0, 16 + 8 * argument),
+        (IF_ANY_BIT, 0, 1, bits.into().try_into().unwrap()),
         (RETURN, 0, 0, fail(errno)),
         (RETURN, 0, 0, libc::SECCOMP_RET_ALLOW),
     ])
+}
+
+/// Runs a script of the host's, with all that it starts, under a filter.
+fn script_under(scene: &Scene, filter: &[u8], script: &str) -> Result<()> {
+    let filter = scene.file(scene.top.join("filter"), filter)?;
+    scene
+        .script_through(&["sh", "-c", r#"exec bwrap --dev-bind / / --seccomp 3 "$@" 3<"$0""#, text(&filter)], script)
+        .map(drop)
 }
 
 fn assemble(program: &[(u16, u8, u8, u32)]) -> Vec<u8> {
@@ -131,15 +139,48 @@ fn a_host_that_gives_no_listener_is_named(scene: &Scene) -> Result<()> {
         (libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV, libc::EINVAL, "RHEL 9"),
         (libc::SECCOMP_FILTER_FLAG_NEW_LISTENER, libc::EBUSY, "networkingMode"),
     ] {
-        let (filter, options) = (refusing_seccomp_flag(flag, errno), format!("{ORDINARY} --seccomp 0"));
+        let (filter, options) = (refusing(libc::SYS_seccomp, 1, flag, errno), format!("{ORDINARY} --seccomp 0"));
         ensure!(
             under_filter(scene, &filter, &options, &["run", "--", "echo", "ran"])?
                 .failed(125, &[words])?
                 .stdout
                 .is_empty()
         );
+        let untraced = r#"test "$(chock run --trace off -- grep Seccomp_filters /proc/self/status | cut -f2)" = \
+                $(($(grep Seccomp_filters /proc/self/status | cut -f2) + 1))
+            says 'no seccomp listener' chock run --trace off -- unshare --user true
+            chock log --json | grep '"status":159'
+            chock start box --trace off --processes shared
+            chock exec box -- sh -c 'sleep 1000 & echo $! >/tmp/job'; chock ps box | grep sleep
+            chock exec box -- sh -c 'kill $(cat /tmp/job)'"#;
+        script_under(scene, &filter, untraced)?;
     }
     Ok(())
+}
+
+fn a_filesystem_that_cannot_swap_names_restores_and_forks(scene: &Scene) -> Result<()> {
+    let script = r#"others=child; chock start box
+        chock exec box -- touch first; chock checkpoint box one; chock exec box -- touch second
+        chock fork box@one child; chock restore box one
+        for name in box child; do chock exec $name -- sh -c 'test -e first && test ! -e second'; done
+        chock stop box; cd "$(dirname "$(find "$CHOCK_HOME" -path '*/box/sandbox.json')")"
+        mv layer layer-aside; cd -; chock start box; chock exec box -- test -e first"#;
+    script_under(scene, &refusing(libc::SYS_renameat2, 4, libc::RENAME_EXCHANGE, libc::EINVAL), script)
+}
+
+fn without_attributes_on_tmpfs_a_cache_changes_on_the_disk(scene: &Scene) -> Result<()> {
+    let script = r#"mkdir -p ~/.cargo/registry/old; touch ~/.cargo/registry/old/file
+        chock run -- sh -ec 'touch change; cd ~/.cargo/registry; rm -r old; mkdir old; touch old/remade'
+        find "$CHOCK_HOME" -name remade | grep .; test ! -e ~/.cargo/registry/old/remade"#;
+    script_under(scene, &refusing(libc::SYS_fsetxattr, 1, u32::MAX, libc::EOPNOTSUPP), script)
+}
+
+fn a_sandbox_of_another_architecture_is_refused_but_its_changes_apply(scene: &Scene) -> Result<()> {
+    let script = r#"chock start box; chock exec box -- touch made; chock checkpoint box one; chock stop box
+        sed -i "s/\"$(uname -m)\"/\"riscv64\"/" $(find "$CHOCK_HOME" -name sandbox.json)
+        for command in 'start box' 'restore box one' 'fork box child'; do says 'saved on riscv64' chock $command; done
+        chock log box --verify; chock apply box; test -e made"#;
+    scene.script(script).map(drop)
 }
 
 fn any_setting_for_access_times_on_proc_works(scene: &Scene) -> Result<()> {
@@ -163,6 +204,24 @@ fn main() -> ExitCode {
             "any_setting_for_access_times_on_proc_works",
             &[Need::Root],
             any_setting_for_access_times_on_proc_works,
+        ),
+        on(
+            user,
+            "a_filesystem_that_cannot_swap_names_restores_and_forks",
+            &[BWRAP],
+            a_filesystem_that_cannot_swap_names_restores_and_forks,
+        ),
+        on(
+            user,
+            "without_attributes_on_tmpfs_a_cache_changes_on_the_disk",
+            &[BWRAP],
+            without_attributes_on_tmpfs_a_cache_changes_on_the_disk,
+        ),
+        on(
+            user,
+            "a_sandbox_of_another_architecture_is_refused_but_its_changes_apply",
+            &[],
+            a_sandbox_of_another_architecture_is_refused_but_its_changes_apply,
         ),
         on(root, "real_root_needs_sys_admin", &[BWRAP, Need::Root], real_root_needs_sys_admin),
         on(root, "root_with_no_other_id_is_told_so", &[BWRAP, Need::Root], root_with_no_other_id_is_told_so),

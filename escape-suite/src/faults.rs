@@ -63,16 +63,16 @@ const SET_UP: &[(i64, &str)] = named!(
 );
 
 /// The call's name, unless this use of it only asks or labels.
-fn set_up_name(registers: &user_regs_struct) -> Option<String> {
-    let (number, name) = SET_UP.iter().find(|(number, _)| number.cast_unsigned() == registers.orig_rax)?;
+fn set_up_name((made, arguments): (i64, [u64; 6])) -> Option<String> {
+    let (number, name) = SET_UP.iter().find(|(number, _)| *number == made)?;
     let name = name.trim_start_matches("SYS_");
-    let first = i32::try_from(registers.rdi).unwrap_or(-1);
+    let first = i32::try_from(arguments[0]).unwrap_or(-1);
     match *number {
         libc::SYS_prctl if [PR_SET_NAME, PR_GET_NAME, PR_SET_VMA, PR_GET_AUXV].contains(&first) => None,
         libc::SYS_prctl => Some(format!("{name}({first})")),
         libc::SYS_bpf => BPF_SET_UP.contains(&first).then(|| format!("{name}({first})")),
-        libc::SYS_prlimit64 if registers.rdx == 0 => None,
-        libc::SYS_clone if registers.rdi & CLONE_THREAD.cast_unsigned() as u64 != 0 => None,
+        libc::SYS_prlimit64 if arguments[2] == 0 => None,
+        libc::SYS_clone if arguments[0] & CLONE_THREAD.cast_unsigned() as u64 != 0 => None,
         // It asks whether there is a second thread.
         libc::SYS_unshare if first == CLONE_THREAD => None,
         _ => Some(name.into()),
@@ -108,13 +108,12 @@ pub fn follow(command: &mut Command, mut fails: impl FnMut(Event) -> Result<bool
             WaitStatus::Exited(process, status) if process == first => return Ok(status.try_into()?),
             WaitStatus::Signaled(process, signal, _) if process == first => return Ok(128 + signal as u8),
             WaitStatus::PtraceEvent(process, _, PTRACE_EVENT_SECCOMP) if is_setting_up => {
-                if let Ok(mut registers) = sys::registers(process)
-                    && let Some(call) = set_up_name(&registers)
+                if let Ok(stopped) = sys::stopped_call(process)
+                    && let Some(call) = set_up_name(stopped)
                 {
                     let nth = *uses.entry(call.clone()).and_modify(|count| *count += 1).or_insert(1);
                     if fails(Event::SetUp(Use { call, nth }))? {
-                        (registers.orig_rax, registers.rax) = (u64::MAX, i64::from(-EIO).cast_unsigned());
-                        sys::set_registers(process, &registers)?;
+                        sys::fail_stopped_call(process, nix::errno::Errno::EIO)?;
                     }
                 }
                 (process, 0)

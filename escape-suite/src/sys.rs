@@ -2,12 +2,13 @@
 
 #![expect(unsafe_code, reason = "raw system calls")]
 
-use chock_confine::arch::SECCOMP_TARGET;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use chock_confine::arch::SECCOMP_TARGET;
+use chock_confine::sys::ptrace::Tracee;
 use nix::errno::Errno;
 use nix::unistd::{Gid, Pid, Uid, geteuid, setresgid, setresuid};
 use seccompiler::{SeccompAction, SeccompFilter, SeccompRule};
@@ -56,15 +57,35 @@ pub fn type_ahead(byte: u8) -> nix::Result<()> {
     Errno::result(unsafe { libc::ioctl(libc::STDIN_FILENO, libc::TIOCSTI, &raw const byte) }).map(drop)
 }
 
-/// `getpid` through the entry for 32-bit programs.
-pub fn getpid_32_bit() -> i32 {
+/// Whether a system call through the entry for 32-bit programs is answered.
+#[cfg(target_arch = "x86_64")]
+pub fn has_32_bit_entry() -> bool {
     const GETPID: i32 = 20;
-    let answer;
+    let answer: i32;
     // SAFETY: the call touches no memory, and the registers that this entry clears are listed.
     unsafe {
         std::arch::asm!("int 0x80", inlateout("eax") GETPID => answer, out("r8") _, out("r9") _, out("r10") _, out("r11") _);
     }
-    answer
+    answer > 0
+}
+
+/// On Arm only a 32-bit program has that entry, so this runs one whose only system call is `exit(32)`.
+#[cfg(target_arch = "aarch64")]
+pub fn has_32_bit_entry() -> bool {
+    #[rustfmt::skip]
+    const PROGRAM: [u32; 24] = [
+        // The header of an ELF file for Arm's EABI, then one segment: the whole file, at 0x10000.
+        0x464c_457f, 0x0001_0101, 0, 0, 0x0028_0002, 1, 0x1_0054, 52, 0, 0x0500_0000, 0x0020_0034, 1, 0,
+        1, 0, 0x1_0000, 0x1_0000, 96, 96, 5, 0x1000,
+        // mov r0, #32; mov r7, #1; svc #0
+        0xe3a0_0020, 0xe3a0_7001, 0xef00_0000,
+    ];
+    let run = || -> io::Result<_> {
+        let file = rustix::fs::memfd_create("32-bit", rustix::fs::MemfdFlags::empty())?;
+        rustix::io::write(&file, PROGRAM.map(u32::to_le_bytes).as_flattened())?;
+        Command::new(format!("/proc/self/fd/{}", file.as_raw_fd())).status()
+    };
+    run().is_ok_and(|status| status.code() == Some(32))
 }
 
 /// Root becomes nobody, so that no control makes a privileged call with privilege. Without capabilities it has none.
@@ -80,7 +101,9 @@ pub fn leave_root() -> nix::Result<()> {
 /// Has the command inherit `descriptor` as `number`, as a careless parent would.
 pub fn leak(command: &mut Command, descriptor: OwnedFd, number: i32) {
     let leak = move || {
-        call(libc::SYS_dup2, &[descriptor.as_raw_fd().into(), number.into()])?;
+        if descriptor.as_raw_fd() != number {
+            call(libc::SYS_dup3, &[descriptor.as_raw_fd().into(), number.into()])?;
+        }
         Ok(call(libc::SYS_fcntl, &[number.into(), libc::F_SETFD.into(), 0]).map(drop)?)
     };
     // SAFETY: the closure makes two system calls and allocates nothing.
@@ -128,19 +151,34 @@ pub fn trace_calls(command: &mut Command, numbers: impl Iterator<Item = i64>) ->
     Ok(())
 }
 
-/// The registers of a stopped tracee.
-pub fn registers(process: Pid) -> nix::Result<libc::user_regs_struct> {
+/// The number and arguments of the system call at which a filter has stopped a tracee.
+pub fn stopped_call(process: Pid) -> nix::Result<(i64, [u64; 6])> {
     // SAFETY: it is a structure of integers.
-    let mut registers: libc::user_regs_struct = unsafe { std::mem::zeroed() };
-    // SAFETY: this request writes one such structure.
-    Errno::result(unsafe { libc::ptrace(libc::PTRACE_GETREGS, process.as_raw(), 0_usize, &raw mut registers) })?;
-    Ok(registers)
+    let mut info: libc::ptrace_syscall_info = unsafe { std::mem::zeroed() };
+    let size = size_of_val(&info);
+    // SAFETY: this request writes at most `size` bytes.
+    Errno::result(unsafe { libc::ptrace(libc::PTRACE_GET_SYSCALL_INFO, process.as_raw(), size, &raw mut info) })?;
+    // SAFETY: every member of the union is made of integers.
+    let call = unsafe { info.u.seccomp };
+    Ok((call.nr.cast_signed(), call.args))
 }
 
-pub fn set_registers(process: Pid, registers: &libc::user_regs_struct) -> nix::Result<()> {
-    // SAFETY: this request reads one such structure.
-    Errno::result(unsafe {
-        libc::ptrace(libc::PTRACE_SETREGS, process.as_raw(), 0_usize, std::ptr::from_ref(registers))
-    })
-    .map(drop)
+/// Has that system call fail without being made.
+pub fn fail_stopped_call(process: Pid, errno: Errno) -> io::Result<()> {
+    let tracee = Tracee(rustix::process::Pid::from_raw(process.as_raw()).ok_or(Errno::ESRCH)?);
+    tracee.set_registers(&tracee.registers()?.with_result(-(errno as i64)))?;
+    cfg_select! {
+        target_arch = "x86_64" => {
+            let number = std::mem::offset_of!(libc::user_regs_struct, orig_rax).try_into().map_err(io::Error::other)?;
+            call(libc::SYS_ptrace, &[libc::PTRACE_POKEUSER.into(), process.as_raw().into(), number, -1])?;
+        }
+        target_arch = "aarch64" => {
+            const NT_ARM_SYSTEM_CALL: usize = 0x404;
+            let mut none = -1_i32;
+            let number = libc::iovec { iov_base: (&raw mut none).cast(), iov_len: size_of_val(&none) };
+            // SAFETY: this request reads the `iovec` and the integer that it points to.
+            Errno::result(unsafe { libc::ptrace(libc::PTRACE_SETREGSET, process.as_raw(), NT_ARM_SYSTEM_CALL, &raw const number) })?;
+        }
+    }
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! The devices as the threads share them.
 //!
-//! The registers of all devices lie in a window that the guest maps read-only, a page each. So a read costs no exit.
+//! The registers of all devices lie in a window, a page each. On x86-64 the guest maps it, so a read costs no exit.
 //! Notifications and acknowledgements end in the host's kernel, and only the writes of set-up reach [`Bus::write`].
 
 use std::convert::Infallible;
@@ -93,6 +93,13 @@ impl Bus {
             bus.slots.push(Arc::new(slot));
         }
         Ok(bus)
+    }
+
+    /// Where there is no device, all bits are set.
+    pub fn read(&self, address: u64, data: &mut [u8]) {
+        if self.window.read_slice(data, GuestAddress(address)).is_err() {
+            data.fill(0xff);
+        }
     }
 
     /// A write that is not a whole register of some device is ignored.

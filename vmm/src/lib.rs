@@ -7,8 +7,8 @@
 //!
 //! | Part | Detail |
 //! |---|---|
-//! | Boot | An uncompressed `vmlinux` and an initramfs, entered in 64-bit mode. No firmware, ACPI, PCI or PIT |
-//! | Processors | 1 to 32, in an MP table. No nested virtualisation and no performance counters |
+//! | Boot | An uncompressed kernel and an initramfs. No firmware, ACPI, PCI or PIT |
+//! | Processors | 1 to 32, in an MP table on x86-64, and in a device tree with a GICv3 and PSCI on aarch64. No nested virtualisation and no performance counters |
 //! | Memory | 64 MiB to 1 TiB. The host pays only for what the guest touches, in huge pages where it has them |
 //! | Serial port | The kernel's errors. The log is capped at 1 MiB, and is dropped when nobody reads it |
 //! | vsock | Streams from the guest to the supervisor |
@@ -17,8 +17,8 @@
 //! | Balloon | Only takes reports of free memory: a block of 2 MiB that stays free goes back to the host within seconds. The guest's file cache is not free memory |
 //! | Entropy | The host's `getrandom` |
 //!
-//! There is no network device. The devices use virtio-mmio, with one thread each. Their registers are mapped read-only
-//! into the guest, and KVM turns notifications into eventfds, so after set-up a vCPU leaves the kernel only for the
+//! There is no network device. The devices use virtio-mmio, with one thread each. KVM turns notifications into eventfds,
+//! and on x86-64 the registers are mapped read-only into the guest, so after set-up a vCPU leaves the kernel only for the
 //! serial port. The price is one departure from the virtio specification: the interrupt status register never clears.
 //!
 //! A run ends when the guest reboots, halts, panics or triple-faults, or when the supervisor goes away. It also ends,
@@ -48,6 +48,7 @@
 mod arch;
 mod balloon;
 mod block;
+mod boot;
 mod bus;
 mod config;
 mod console;

@@ -1,6 +1,5 @@
 //! A real Debian image, and a repository of packages for it, made from this machine's own package sources.
 
-use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -8,7 +7,7 @@ use anyhow::Result;
 
 use crate::packages::{self, Purpose};
 use crate::process::Run;
-use crate::workspace::{Workspace, cache_directory};
+use crate::workspace::{Workspace, made_once};
 
 const RECIPE: &str = r#"mkdir packages
     mmdebstrap --quiet --variant=apt --include=adduser,procps,python3-minimal \
@@ -25,15 +24,10 @@ pub fn copy() -> Result<tempfile::TempDir> {
 }
 
 fn cached() -> Result<PathBuf> {
-    let cached = cache_directory()?.join("debian-12");
-    if !cached.exists() {
+    made_once("debian-12", |draft| {
         packages::ensure(&[Purpose::Debian])?;
-        fs::create_dir_all(cache_directory()?)?;
-        let draft = tempfile::tempdir_in(cache_directory()?)?;
-        Command::new("sh").args(["-ec", RECIPE]).current_dir(&draft).run()?;
-        fs::rename(draft.keep(), &cached)?;
-    }
-    Ok(cached)
+        Command::new("sh").args(["-ec", RECIPE]).current_dir(draft).run()
+    })
 }
 
 pub fn check(workspace: &Workspace) -> Result<()> {

@@ -1,25 +1,24 @@
-//! Builds the BPF programs into the committed object, with Debian's compiler for the BPF target.
+//! Builds the BPF programs into the committed objects, with Debian's compiler for the BPF target.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use chock_image::Architecture;
 
+use crate::cross::{CLIPPY, RUSTC};
 use crate::packages::{self, Purpose};
 use crate::process::{Run, search_path};
 use crate::workspace::{Workspace, cache_directory};
 
-const OBJECT: &str = "chock-ebpf/chock.bpf.o";
 const TARGET: &str = "bpfel-unknown-none";
-const RUSTC: &str = "/usr/bin/rustc";
-const CLIPPY: &str = "/usr/bin/clippy-driver";
 const LLVM: &str = "/usr/lib/llvm-22";
 const LINKER_VERSION: &str = "0.13.0";
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Change nothing; fail if the object is stale, or if rustfmt or clippy objects to the programs
+    /// Change nothing; fail if an object is stale, or if rustfmt or clippy objects to the programs
     #[arg(long)]
     pub check: bool,
 }
@@ -27,17 +26,19 @@ pub struct Arguments {
 pub fn main(arguments: Arguments) -> Result<u8> {
     let workspace = Workspace::find()?;
     packages::ensure(&[Purpose::Ebpf])?;
-    let programs = Programs::new(&workspace)?;
-    let object = programs.build()?;
-    let committed = workspace.root.join(OBJECT);
-    let is_current = fs::read(&committed).is_ok_and(|bytes| bytes == object);
-    if arguments.check {
-        ensure!(is_current, "{OBJECT} is not what its sources build; run `cargo xtask ebpf` and commit it");
-        workspace.cargo().current_dir(&programs.directory).args(["fmt", "--check"]).run()?;
-        programs.cargo("check")?.env("RUSTC_WORKSPACE_WRAPPER", CLIPPY).env("CLIPPY_ARGS", "-Dwarnings").run()?;
-    } else if !is_current {
-        fs::write(&committed, object).with_context(|| format!("write {OBJECT}"))?;
-        eprintln!("xtask: wrote {OBJECT}");
+    for architecture in Architecture::ALL {
+        let programs = Programs::new(&workspace, architecture)?;
+        let (object, name) = (programs.build()?, format!("chock-ebpf/{architecture}.bpf.o"));
+        let committed = workspace.root.join(&name);
+        let is_current = fs::read(&committed).is_ok_and(|bytes| bytes == object);
+        if arguments.check {
+            ensure!(is_current, "{name} is not what its sources build; run `cargo xtask ebpf` and commit it");
+            workspace.cargo().current_dir(&programs.directory).args(["fmt", "--check"]).run()?;
+            programs.cargo("check")?.env("RUSTC_WORKSPACE_WRAPPER", CLIPPY).env("CLIPPY_ARGS", "-Dwarnings").run()?;
+        } else if !is_current {
+            fs::write(&committed, object).with_context(|| format!("write {name}"))?;
+            eprintln!("xtask: wrote {name}");
+        }
     }
     Ok(0)
 }
@@ -47,12 +48,14 @@ struct Programs<'a> {
     directory: PathBuf,
     output: PathBuf,
     linker: PathBuf,
+    architecture: Architecture,
 }
 
 impl<'a> Programs<'a> {
-    fn new(workspace: &'a Workspace) -> Result<Self> {
-        let (directory, output) = (workspace.root.join("chock-ebpf"), workspace.target_directory.join("ebpf"));
-        Ok(Self { workspace, directory: directory.join("programs"), output, linker: linker(workspace)? })
+    fn new(workspace: &'a Workspace, architecture: Architecture) -> Result<Self> {
+        let (directory, output) =
+            (workspace.root.join("chock-ebpf"), workspace.target_directory.join("ebpf").join(architecture.name()));
+        Ok(Self { workspace, directory: directory.join("programs"), output, linker: linker(workspace)?, architecture })
     }
 
     fn cargo(&self, subcommand: &str) -> Result<Command> {
@@ -65,7 +68,7 @@ impl<'a> Programs<'a> {
             format!("-Clinker={}", self.linker.display()),
             "-Clink-arg=--btf".into(),
             "-Ctarget-cpu=v3".into(),
-            "--cfg=bpf_target_arch=\"x86_64\"".into(),
+            format!("--cfg=bpf_target_arch=\"{}\"", self.architecture),
             format!("--remap-path-prefix={}=/chock", self.workspace.root.display()),
         ];
         let mut cargo = self.workspace.cargo();

@@ -4,27 +4,31 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::Result;
-use chock_image::{BuildOptions, Error, Image};
+use chock_image::{Architecture, BuildOptions, Error, Image};
 
+use crate::cross::Target;
 use crate::packages::{self, Purpose};
 use crate::process::{Run, Tethered, this_program};
 
-pub fn main() -> Result<u8> {
-    println!("{}", ensure()?.kernel_path().display());
+pub fn main(target: &Target) -> Result<u8> {
+    println!("{}", ensure(target.arch)?.kernel_path().display());
     Ok(0)
 }
 
-pub fn ensure() -> Result<Image> {
-    if let Some(image) = cached()? {
+pub fn ensure(architecture: Architecture) -> Result<Image> {
+    if let Some(image) = cached(architecture)? {
         return Ok(image);
     }
-    let options = BuildOptions { source: prepare()?, ..BuildOptions::default() };
+    if architecture != Architecture::NATIVE {
+        packages::ensure(&[Purpose::Cross])?;
+    }
+    let options = BuildOptions { source: prepare()?, architecture, ..BuildOptions::default() };
     Ok(chock_image::build(&options, chock_image::progress_on_stderr())?)
 }
 
 /// Starts the build on whatever processor time is spare. [`ensure`] waits for it, and builds again if it has failed.
 pub fn start_early() -> Result<Option<Tethered>> {
-    if cached()?.is_some() {
+    if cached(Architecture::NATIVE)?.is_some() {
         return Ok(None);
     }
     prepare()?;
@@ -32,8 +36,8 @@ pub fn start_early() -> Result<Option<Tethered>> {
     build.arg("-n19").arg(this_program()?).arg("image").stdout(Stdio::null()).stderr(Stdio::null()).start().map(Some)
 }
 
-fn cached() -> Result<Option<Image>> {
-    match Image::open() {
+fn cached(architecture: Architecture) -> Result<Option<Image>> {
+    match Image::open_for(architecture, &chock_image::cache_directory()?) {
         Err(Error::Missing { .. } | Error::Mismatched { .. } | Error::Damaged { .. }) => Ok(None),
         outcome => Ok(Some(outcome?)),
     }

@@ -1,7 +1,9 @@
 //! Chock's development tasks. Each sets up what it lacks; `docs/development.md` describes them.
 
+mod apt;
 mod bench;
 mod consumers;
+mod cross;
 mod debian;
 mod demo;
 mod deny;
@@ -55,7 +57,7 @@ enum Task {
     /// Run 10,000 calls and a gigabyte through one sandbox, and check that nothing grows
     Soak(soak::Arguments),
     /// Build the guest image unless it is cached, and print the kernel's path
-    Image,
+    Image(cross::Target),
     /// Make a tarball and a .deb in target/dist
     Dist(dist::Arguments),
     /// Install the last commit with `cargo install --git`, and use it as a new user would
@@ -83,7 +85,7 @@ fn main() -> ExitCode {
         Task::Bench(arguments) => bench::main(&arguments),
         Task::Fuzz(arguments) => fuzz::main(&arguments),
         Task::Soak(arguments) => soak::main(&arguments),
-        Task::Image => image::main(),
+        Task::Image(target) => image::main(&target),
         Task::Dist(arguments) => dist::main(&arguments),
         Task::TryInstall(arguments) => dist::trial::from_git(&arguments),
         Task::Newcomer(arguments) => newcomer::main(&arguments),

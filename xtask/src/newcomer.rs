@@ -11,7 +11,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 
 use crate::lab::Program;
 use crate::nobody;
-use crate::process::{Run, as_root, this_program};
+use crate::process::{Run, as_root};
 use crate::workspace::Workspace;
 
 #[derive(clap::Args)]
@@ -25,7 +25,7 @@ pub struct Arguments {
 /// The command, which must be run as root.
 pub fn program(workspace: &Workspace, prefix: &Path, script: &str) -> Result<Program> {
     let Workspace { root, target_directory, build_directory, .. } = workspace;
-    let mut words: Vec<OsString> = vec![this_program()?.into(), "newcomer".into(), prefix.into(), script.into()];
+    let mut words: Vec<OsString> = vec![workspace.xtask()?.into(), "newcomer".into(), prefix.into(), script.into()];
     words.extend([root, target_directory, build_directory].map(Into::into));
     Ok(Program { words, directory: "/".into() })
 }

@@ -9,12 +9,18 @@ use crate::process::{Run, as_root, find_program};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
+    /// Building for aarch64 on x86-64.
+    Cross,
     /// Making the Debian image.
     Debian,
     Dist,
     Ebpf,
     Fuzz,
     Lab,
+    ArmLab,
+    X86Lab,
+    /// Making another system's files for the lab.
+    Userland,
     /// The guest kernel's source, which is large and is needed only while the image is not cached.
     KernelSource,
     KernelTools,
@@ -59,12 +65,14 @@ const PACKAGES: &[Package] = {
         package("flex", &["flex"], &[KernelTools]),
         package("g++", &["g++"], &[Fuzz]),
         package("gcc", &["gcc"], &[KernelTools, Tests]),
+        package("gcc-aarch64-linux-gnu", &["aarch64-linux-gnu-gcc"], &[Cross]),
         package("gdb", &["gdb"], &[Tests]),
         package("git", &["git"], &[Tests]),
         package("git-lfs", &["git-lfs"], &[Tests]),
         package("inotify-tools", &["inotifywait"], &[Tests]),
         package("iproute2", &["ip"], &[Tests]),
         package("jq", &["jq"], &[Tests, Benchmarks]),
+        package("libc6-dev-arm64-cross", &["/usr/aarch64-linux-gnu/lib/libc.a"], &[Cross]),
         package("libelf-dev", &["/usr/include/gelf.h"], &[KernelTools]),
         package("libstd-rust-web-dev-bpf", &["/usr/lib/rustlib/bpfel-unknown-none"], &[Ebpf]),
         package("linux-source-6.12", &[chock_image::DEBIAN_SOURCE], &[KernelSource]),
@@ -72,7 +80,7 @@ const PACKAGES: &[Package] = {
         package("make", &["make"], &[KernelTools, Tests]),
         package("man-db", &["mandb"], &[Dist]),
         package("maven", &["mvn"], &[Tests]),
-        package("mmdebstrap", &["mmdebstrap"], &[Debian]),
+        package("mmdebstrap", &["mmdebstrap"], &[Debian, Userland]),
         package("musl-tools", &["musl-gcc"], &[Tests]),
         package("nodejs", &["/usr/bin/node"], &[Tests, Benchmarks]),
         package("npm", &["npm"], &[Tests, Benchmarks]),
@@ -87,10 +95,11 @@ const PACKAGES: &[Package] = {
         package("python3-paramiko", &["/usr/lib/python3/dist-packages/paramiko"], &[Tests]),
         package("python3-pip", &["/usr/lib/python3/dist-packages/pip"], &[Tests]),
         package("python3-venv", &["pyenv", "/usr/share/doc/python3-venv"], &[Tests]),
-        package("qemu-system-x86", &["qemu-system-x86_64"], &[Lab, Benchmarks]),
+        package("qemu-system-arm", &["qemu-system-aarch64"], &[ArmLab]),
+        package("qemu-system-x86", &["qemu-system-x86_64"], &[X86Lab, Benchmarks]),
         package("runc", &["/usr/sbin/runc"], &[Tests, Benchmarks]),
-        package("rust-web-clippy", &["/usr/bin/clippy-driver"], &[Ebpf]),
-        package("rustc-web", &["/usr/bin/rustc"], &[Ebpf]),
+        package("rust-web-clippy", &["/usr/bin/clippy-driver"], &[Ebpf, Cross]),
+        package("rustc-web", &["/usr/bin/rustc"], &[Ebpf, Cross]),
         package("skopeo", &["skopeo"], &[Tests, Benchmarks]),
         package("socat", &["socat"], &[Benchmarks]),
         package("squid", &["/usr/sbin/squid"], &[Tests]),

@@ -36,7 +36,7 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
                 lab.environment.extend(variables.map(|(name, value)| (name.into(), value.into())));
                 return lab.run(vec![Program::of(&test, &words)]);
             } else if place == "lab" {
-                crate::image::ensure()?;
+                crate::image::ensure(workspace.architecture)?;
             }
             command().run()?;
             has_run = true;

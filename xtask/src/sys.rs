@@ -34,7 +34,7 @@ pub fn bring_loopback_up() -> io::Result<()> {
     const UP: libc::c_short = 1;
     let socket = UdpSocket::bind("0.0.0.0:0")?;
     let mut name = [0; libc::IFNAMSIZ];
-    name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
+    name[..2].copy_from_slice(&b"lo".map(|byte| libc::c_char::from_ne_bytes([byte])));
     let request = libc::ifreq { ifr_name: name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: UP } };
     // SAFETY: SIOCSIFFLAGS reads one `ifreq`, which outlives the call.
     let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request) };

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use chock_image::Architecture;
 use clap::ValueEnum;
 
 use crate::demo::Driver;
@@ -22,6 +23,9 @@ const DEMO_CASES: &str = "symlink/read";
 /// These keep one processor busy each, so they run two at a time.
 const SIDE_BY_SIDE: [Step; 7] =
     [Step::Weaken, Step::Bench, Step::Projects, Step::Dist, Step::Clients, Step::Demo, Step::Consumers];
+
+/// The tests of the code that differs between architectures.
+const ARM_TESTS: [&str; 2] = ["boot", "tracers"];
 
 const LAST_QUICK_STEP: Step = Step::Speed;
 
@@ -42,9 +46,11 @@ enum Step {
     Format,
     /// clippy on all targets, with warnings denied
     Lint,
+    /// The same for aarch64
+    LintArm,
     /// The dependencies' licences, duplicates and sources
     Dependencies,
-    /// The committed eBPF object is what its sources build
+    /// The committed eBPF objects are what their sources build
     Ebpf,
     /// Build the programs, tests and benchmarks, once, in the release profile
     Build,
@@ -84,6 +90,8 @@ enum Step {
     SlowLab,
     /// Slow: the same for the gate on the microvm driver
     SlowEscape,
+    /// Slow: the gate on both drivers, and the tests of the monitor and the tracers, in the Arm lab
+    Arm,
     /// Slow: the other benchmarks once
     SlowBench,
     /// Slow: hundreds of kills and power cuts
@@ -157,19 +165,20 @@ impl Step {
         match self {
             Self::Packages => {
                 use Purpose::*;
-                packages::ensure(&[Tests, KernelTools, Lab, Ebpf, Benchmarks, Dist])?;
+                packages::ensure(&[Tests, KernelTools, Lab, Cross, Ebpf, Benchmarks, Dist])?;
                 // Two steps that run side by side need it.
                 crate::sdk::python(workspace).map(drop)
             }
             Self::Format => cargo.args(["fmt", "--all", "--check"]).run().and(crate::fuzz::check_format(workspace)),
             Self::Lint => cargo.args(["clippy", "--workspace", "--all-targets", "--", "--deny", "warnings"]).run(),
+            Self::LintArm => crate::cross::lint(),
             Self::Dependencies => crate::deny::check(workspace),
             Self::Ebpf => task(&["ebpf", "--check"]),
             Self::Host => {
                 cargo.args(["test", "--release", "--workspace", "--no-fail-fast"]).envs(strictly("host")).run()
             }
             Self::Build => cargo.args(["build", "--release", "--workspace", "--all-targets"]).run(),
-            Self::Image => image::ensure().map(drop),
+            Self::Image => image::ensure(workspace.architecture).map(drop),
             Self::Lab => lab_tests(workspace, false),
             Self::EscapeNative => gate::native(workspace, Mode::Judge),
             Self::EscapeMicrovm => gate::microvm(workspace, Mode::Judge),
@@ -191,6 +200,7 @@ impl Step {
                 let mut gate = Command::new(this_program()?);
                 gate.args(["gate", "--driver", "microvm"]).env("CHOCK_TEST_SLOW", "1").run()
             }
+            Self::Arm => arm(),
             Self::Faults => task(&["faults"]),
             Self::Soak => task(&["soak"]),
             Self::Weaken => task(&["weaken", "--quick"]),
@@ -199,6 +209,18 @@ impl Step {
             Self::Fuzz => task(&["fuzz"]),
         }
     }
+}
+
+fn arm() -> Result<()> {
+    let workspace = Workspace::for_architecture(Architecture::Aarch64)?;
+    let (native, microvm) = (gate::native(&workspace, Mode::Judge), gate::microvm(&workspace, Mode::Judge));
+    let tests = workspace.build_executables("test", &ARM_TESTS.map(String::from))?;
+    let run_share = |mut lab: Lab<'_>, share, labs| {
+        lab.environment.insert("CHOCK_TEST_SHARE".into(), format!("{share}/{labs}").into());
+        lab.deadline *= 2;
+        succeeded(lab.run(tests.iter().map(|test| Program::of(test, &[])).collect())?)
+    };
+    Lab::side_by_side(&workspace, run_share).and(native).and(microvm)
 }
 
 /// Runs another of xtask's tasks.

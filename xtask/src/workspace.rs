@@ -2,13 +2,16 @@
 //!
 //! Every build selects the whole workspace and then narrows by target, so that all share one set of features.
 
+use std::ffi::OsString;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use chock_image::Architecture;
 use serde::Deserialize;
 
-use crate::process::Run;
+use crate::process::{Run, this_program};
 
 #[derive(Deserialize)]
 pub struct Workspace {
@@ -18,6 +21,11 @@ pub struct Workspace {
     /// Where cargo keeps intermediate files, test executables among them.
     pub build_directory: PathBuf,
     packages: Vec<Package>,
+    /// What the programs are built for.
+    #[serde(skip)]
+    pub architecture: Architecture,
+    #[serde(skip)]
+    cargo_environment: Vec<(String, OsString)>,
 }
 
 #[derive(Deserialize)]
@@ -60,14 +68,36 @@ impl Workspace {
         serde_json::from_str(&metadata).context("parse the output of `cargo metadata`")
     }
 
+    pub fn for_architecture(architecture: Architecture) -> Result<Self> {
+        let mut workspace = Self { architecture, ..Self::find()? };
+        if workspace.is_foreign() {
+            // Another compiler builds it, so nothing could be shared.
+            workspace.target_directory.push(architecture.name());
+            workspace.cargo_environment = crate::cross::environment(architecture)?;
+            workspace.cargo_environment.push(("CARGO_TARGET_DIR".into(), workspace.target_directory.clone().into()));
+        }
+        Ok(workspace)
+    }
+
+    /// Whether its programs run only in the lab.
+    pub fn is_foreign(&self) -> bool {
+        self.architecture != Architecture::NATIVE
+    }
+
     pub fn cargo(&self) -> Command {
         let mut command = cargo();
-        command.current_dir(&self.root);
+        command.current_dir(&self.root).envs(self.cargo_environment.iter().cloned());
         command
     }
 
     pub fn release_directory(&self) -> PathBuf {
-        self.target_directory.join("release")
+        let target = if self.is_foreign() { self.architecture.rust_target() } else { String::new() };
+        self.target_directory.join(target).join("release")
+    }
+
+    /// xtask as it runs beside the programs.
+    pub fn xtask(&self) -> Result<PathBuf> {
+        if self.is_foreign() { Ok(self.release_directory().join("xtask")) } else { this_program() }
     }
 
     fn target_names(&self, kind: &str) -> impl Iterator<Item = &String> {
@@ -101,7 +131,7 @@ impl Workspace {
         }
         let mut targets = Vec::new();
         for Package { manifest_path, .. } in &self.packages {
-            let manifest: Manifest = toml::from_str(&std::fs::read_to_string(manifest_path)?)?;
+            let manifest: Manifest = toml::from_str(&fs::read_to_string(manifest_path)?)?;
             let tests = manifest.test.into_iter().filter(|test| test.harness == Some(false));
             targets.extend(tests.map(|test| (package_directory(manifest_path), test.name)));
         }
@@ -110,7 +140,8 @@ impl Workspace {
 
     /// Builds [`Self::program_names`] into [`Self::release_directory`].
     pub fn build_programs(&self) -> Result<()> {
-        let selection = self.program_names().map(|name| format!("--bin={name}"));
+        let names = self.target_names("bin").filter(|name| self.is_foreign() || *name != "xtask");
+        let selection = names.map(|name| format!("--bin={name}"));
         self.cargo().args(["build", "--release", "--workspace"]).args(selection).run()
     }
 
@@ -153,4 +184,18 @@ pub fn cache_directory() -> Result<PathBuf> {
     let configured = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let base = configured.or_else(|| Some(std::env::home_dir()?.join(".cache")));
     Ok(base.context("find the cache directory: set HOME or XDG_CACHE_HOME")?.join("chock"))
+}
+
+/// A directory in the cache. If it is not there, `fill` gets an empty one, which takes the name once it is whole.
+pub fn made_once(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let cache = cache_directory()?;
+    let directory = cache.join(name);
+    if !directory.exists() {
+        fs::create_dir_all(&cache)?;
+        let draft = tempfile::tempdir_in(&cache)?;
+        fill(draft.path())?;
+        // Another task may have been quicker.
+        fs::rename(draft.path(), &directory).or_else(|error| if directory.exists() { Ok(()) } else { Err(error) })?;
+    }
+    Ok(directory)
 }

@@ -3,7 +3,7 @@
 use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::generated as helper;
-use chock_ebpf::arch::{ARGUMENT_OFFSETS, NUMBER_OFFSET};
+use chock_ebpf::arch::{ARGUMENT_WORDS, FOREIGN_FLAG, NUMBER_OFFSET};
 use chock_ebpf::kernel::FIELD_COUNT;
 use chock_ebpf::kernel::Field::{self, *};
 use chock_ebpf::maps::Watch;
@@ -85,15 +85,16 @@ impl Address {
 pub struct Registers(pub Address);
 
 impl Registers {
+    /// The kernel ignores the upper half of the register, so a program could otherwise hide a system call by setting it.
     #[inline(always)]
     pub fn number(self) -> u64 {
-        self.0.plus(NUMBER_OFFSET).load()
+        self.0.plus(NUMBER_OFFSET).load::<u32>().into()
     }
 
     /// An argument of the system call, or zero for [`NONE`].
     #[inline(always)]
     pub fn argument(self, index: u8) -> u64 {
-        let value: u64 = self.0.plus(ARGUMENT_OFFSETS >> (8 * (index & 7)) & 0xff).load();
+        let value: u64 = self.0.plus(8 * (ARGUMENT_WORDS >> (8 * (index & 7)) & 0xff)).load();
         // A mask and not a branch, which would double the verifier's work each time.
         value & opaque(u64::from(index).wrapping_sub(NONE.into()) as i64 >> 63) as u64
     }
@@ -127,8 +128,7 @@ impl Task {
     /// Whether the system call came through the 32-bit entry, where its number means another call.
     #[inline(always)]
     pub fn is_in_foreign_syscall(self) -> bool {
-        const TS_COMPAT: u32 = 2;
-        self.0.read::<u32>(TaskStatus) & TS_COMPAT != 0
+        self.0.read::<u32>(TaskAbi) & FOREIGN_FLAG != 0
     }
 
     /// Whether a filesystem has put on its mounter's credentials, to open a file for its own purposes.

@@ -29,6 +29,8 @@ pub struct Profile {
     pub filter: CallFilter,
     /// Set once the keeper has made the namespace of a sandbox with all users.
     pub users: Option<Users>,
+    /// Whether a call is refused on a host that gives its filter no listener.
+    pub needs_listener: bool,
     is_on_host: bool,
     has_read_only_proc: bool,
 }
@@ -99,6 +101,7 @@ impl Profile {
             landlock: rules,
             filter: if likely.is_for(options, &reported) { likely } else { CallFilter::compile(options, reported)? },
             users: None,
+            needs_listener: true,
             is_on_host: matches!(plan.scratch, Scratch::HostMemory { .. }),
             has_read_only_proc: !plan.debug
                 && plan.nodes.iter().any(|node| matches!(node.content, Content::Image { .. })),
@@ -174,14 +177,20 @@ impl Profile {
     }
 
     /// For the process that will exec the command.
-    pub fn confine_command(&self) -> Result<Listener> {
+    pub fn confine_command(&self) -> Result<Option<Listener>> {
         // The filter ignores any later change to this limit.
         crate::rlimits::forbid_core_dumps()?;
         if let Some(users) = &self.users {
             users.join(self.may_change_ids())?;
         }
         self.landlock.enforce()?;
-        self.filter.program.install_with_listener()
+        match self.filter.program.install_with_listener() {
+            // The same calls are then allowed and refused, and the kernel kills at a forbidden one by itself.
+            Err(error) if !self.needs_listener && matches!(error.errno(), Some(libc::EBUSY | libc::EINVAL)) => {
+                self.filter.table.compile()?.install().map(|()| None)
+            }
+            installed => installed.map(Some),
+        }
     }
 
     /// Sends the listener, and `message`, to whoever will answer it.

@@ -15,6 +15,7 @@ use crate::{During, Error, Layer, Result, sys};
 
 /// The first version that can refuse truncation: Linux 6.2.
 pub const MINIMUM_ABI: u32 = 3;
+const FIRST_ABI_WITH_SCOPES: u32 = 6;
 /// The newest version whose rights Chock knows.
 const NEWEST_KNOWN_ABI: ABI = ABI::V10;
 
@@ -32,6 +33,10 @@ impl Version {
                 _ => "a container's system call filter must allow the three landlock calls",
             })
         })?;
+        // RHEL 9.7 reports this version with only one of its two scopes. Chock then uses, and claims, the version before.
+        if abi == FIRST_ABI_WITH_SCOPES && !sys::landlock_scopes_signals().during(Layer::Landlock, "use Landlock")? {
+            return Self::new(abi - 1);
+        }
         Self::new(abi)
     }
 

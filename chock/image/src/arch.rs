@@ -1,13 +1,68 @@
-//! All that the guest's kernel needs to know of the processor's architecture. Another one is a module beside `x86_64`.
+//! The processor architectures, and what the build of a guest's kernel needs to know of each.
 
-#[cfg(target_arch = "x86_64")]
-pub use self::x86_64::*;
+use std::fmt;
+use std::str::FromStr;
 
-#[cfg(target_arch = "x86_64")]
-mod x86_64 {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Architecture {
+    X86_64,
+    Aarch64,
+}
+
+impl Architecture {
+    pub const ALL: [Self; 2] = [Self::X86_64, Self::Aarch64];
+    /// That of this program.
+    pub const NATIVE: Self = if cfg!(target_arch = "x86_64") { Self::X86_64 } else { Self::Aarch64 };
+
+    /// As `uname -m` prints it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::X86_64 => "x86_64",
+            Self::Aarch64 => "aarch64",
+        }
+    }
+
+    pub fn debian_name(self) -> &'static str {
+        match self {
+            Self::X86_64 => "amd64",
+            Self::Aarch64 => "arm64",
+        }
+    }
+
+    pub fn rust_target(self) -> String {
+        format!("{self}-unknown-linux-gnu")
+    }
+
     /// What the kernel's build calls it.
-    pub const KERNEL_ARCH: &str = "x86";
-    /// The file that the build makes and the monitor boots.
-    pub const KERNEL_TARGET: &str = "vmlinux";
-    pub const KERNEL_CONFIGURATION: &str = include_str!("../../../guest/kernel/x86_64.config");
+    pub(crate) fn kernel_name(self) -> &'static str {
+        match self {
+            Self::X86_64 => "x86",
+            Self::Aarch64 => "arm64",
+        }
+    }
+
+    /// What the names of the compiler and its tools start with.
+    pub fn tool_prefix(self) -> String {
+        if self == Self::NATIVE { String::new() } else { format!("{self}-linux-gnu-") }
+    }
+}
+
+impl Default for Architecture {
+    fn default() -> Self {
+        Self::NATIVE
+    }
+}
+
+impl fmt::Display for Architecture {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name())
+    }
+}
+
+impl FromStr for Architecture {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::ALL.into_iter().find(|known| known.name() == name).ok_or("it must be x86_64 or aarch64")
+    }
 }

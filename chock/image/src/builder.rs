@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 
 use chock_common::Context as _;
 
-use crate::arch::{KERNEL_ARCH, KERNEL_TARGET};
+use crate::arch::Architecture;
 use crate::cache::{self, Entry, Image};
 use crate::config;
 use crate::error::{Error, Result};
@@ -50,6 +50,8 @@ pub struct BuildOptions {
     pub force: bool,
     /// The default is [`cache_directory`](crate::cache_directory).
     pub cache: Option<PathBuf>,
+    /// Another than this program's takes a cross compiler.
+    pub architecture: Architecture,
 }
 
 /// Makes the image that [`Image::open`] finds from now on. A tarball is built once; a tree, which may have been
@@ -66,7 +68,7 @@ pub fn build(options: &BuildOptions, mut progress: impl FnMut(Progress)) -> Resu
 
     let _lock = lock(&cache, &mut progress).doing_to("lock", cache.display())?;
     remove_abandoned_work(&cache);
-    let entry = Entry::new(&cache, identity);
+    let entry = Entry::new(&cache, identity, options.architecture);
     if !options.force && !source.is_dir() && entry.is_sound() {
         return entry.select();
     }
@@ -78,7 +80,8 @@ pub fn build(options: &BuildOptions, mut progress: impl FnMut(Progress)) -> Resu
     let (tree, staged) = (work.path().join("linux"), work.path().join("staged"));
     [&tree, &staged].into_iter().try_for_each(|path| fs::create_dir(path).doing_to("create", path.display()))?;
     let log_path = cache.join("build.log");
-    let kernel = KernelBuild { tree, log: File::create(&log_path).doing_to("create", log_path.display())?, log_path };
+    let log = File::create(&log_path).doing_to("create", log_path.display())?;
+    let kernel = KernelBuild { architecture: options.architecture, tree, log, log_path };
 
     progress(Progress::Unpacking);
     kernel.unpack(&source)?;
@@ -87,9 +90,7 @@ pub fn build(options: &BuildOptions, mut progress: impl FnMut(Progress)) -> Resu
     kernel.configure()?;
     let jobs = options.jobs.or_else(|| std::thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN);
     kernel.compile(jobs, &mut progress)?;
-    // This keeps the BTF, which the tracer needs.
-    kernel
-        .run(Command::new("objcopy").args(["--strip-debug", KERNEL_TARGET]).arg(staged.join(cache::KERNEL)), |_| {})?;
+    kernel.strip_into(&staged.join(cache::KERNEL))?;
     entry.fill(&staged, linux)?;
     entry.select()
 }
@@ -141,6 +142,7 @@ fn remove_abandoned_work(cache: &Path) {
 }
 
 struct KernelBuild {
+    architecture: Architecture,
     tree: PathBuf,
     log: File,
     log_path: PathBuf,
@@ -158,19 +160,20 @@ impl KernelBuild {
     }
 
     fn configure(&self) -> Result<()> {
-        self.run(make().arg("tinyconfig"), |_| {})?;
-        let path = self.tree.join(".config");
-        let appended =
-            File::options().append(true).open(&path).and_then(|mut to| to.write_all(config::TEXT.as_bytes()));
-        appended.doing_to("write", path.display())?;
-        self.run(make().arg("olddefconfig"), |_| {})?;
-        let ignored = config::ignored_lines(config::TEXT, &fs::read_to_string(&path).doing_to("read", path.display())?);
+        self.run(self.make().arg("tinyconfig"), |_| {})?;
+        let (path, wanted) = (self.tree.join(".config"), self.architecture.kernel_configuration());
+        let read = || fs::read_to_string(&path).doing_to("read", path.display());
+        // The smallest configuration turns off the workarounds for processors' faults. Without their lines, they are on.
+        let tiny: String = read()?.split_inclusive('\n').filter(|line| !line.contains("ERRATUM")).collect();
+        fs::write(&path, tiny + &wanted).doing_to("write", path.display())?;
+        self.run(self.make().arg("olddefconfig"), |_| {})?;
+        let ignored = config::ignored_lines(&wanted, &read()?);
         if ignored.is_empty() { Ok(()) } else { Err(Error::Configuration(ignored)) }
     }
 
     fn compile(&self, jobs: NonZeroUsize, progress: &mut impl FnMut(Progress)) -> Result<()> {
         let (mut objects, mut linking) = (0, false);
-        self.run(make().arg(format!("-j{jobs}")).arg(KERNEL_TARGET), |line| {
+        self.run(self.make().arg(format!("-j{jobs}")).arg("vmlinux"), |line| {
             if line.ends_with(" vmlinux.a") {
                 linking = true;
                 progress(Progress::Linking);
@@ -181,6 +184,25 @@ impl KernelBuild {
                 });
             }
         })
+    }
+
+    /// Leaves what the monitor boots. Either way keeps the BTF, which the tracer needs.
+    fn strip_into(&self, target: &Path) -> Result<()> {
+        match self.architecture {
+            Architecture::X86_64 => {
+                self.run(Command::new("objcopy").args(["--strip-debug", "vmlinux"]).arg(target), |_| {})
+            }
+            Architecture::Aarch64 => {
+                self.run(self.make().arg("Image"), |_| {})?;
+                Ok(fs::rename(self.tree.join("arch/arm64/boot/Image"), target).doing_to("write", target.display())?)
+            }
+        }
+    }
+
+    fn make(&self) -> Command {
+        let mut make = make();
+        make.env("ARCH", self.architecture.kernel_name()).env("CROSS_COMPILE", self.architecture.tool_prefix());
+        make
     }
 
     fn run(&self, command: &mut Command, mut on_line: impl FnMut(&str)) -> Result<()> {
@@ -220,6 +242,5 @@ fn make() -> Command {
         ("KBUILD_BUILD_HOST", "chock"),
         ("KBUILD_BUILD_TIMESTAMP", "1970-01-01"),
     ]);
-    make.env("ARCH", KERNEL_ARCH);
     make
 }

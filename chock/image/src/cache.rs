@@ -18,10 +18,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use chock_common::Context as _;
-use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::{Deserialize, Serialize};
 
-use crate::config;
+use crate::arch::Architecture;
 use crate::error::{Error, Result};
 
 const FORMAT: u32 = 1;
@@ -50,6 +49,7 @@ pub struct Image {
     kernel: File,
     path: PathBuf,
     manifest: Manifest,
+    architecture: Architecture,
 }
 
 /// `chock/images` in the XDG cache.
@@ -83,7 +83,8 @@ impl Image {
     /// Copies the image to where a program in `prefix/bin` finds it.
     pub fn package(&self, prefix: &Path) -> Result<()> {
         let directory = prefix.join(PACKAGED);
-        let (entry, staged) = (Entry::new(&directory, self.manifest.source.clone()), directory.join("staged"));
+        let (entry, staged) =
+            (Entry::new(&directory, self.manifest.source.clone(), self.architecture), directory.join("staged"));
         fs::create_dir_all(&staged).doing_to("fill", staged.display())?;
         fs::copy(&self.path, staged.join(KERNEL)).doing_to("fill", staged.display())?;
         entry.fill(&staged, self.manifest.linux.clone())?;
@@ -101,11 +102,15 @@ impl Image {
     }
 
     pub fn open_in(cache: &Path) -> Result<Self> {
-        let link = cache.join(link_name());
+        Self::open_for(Architecture::NATIVE, cache)
+    }
+
+    pub fn open_for(architecture: Architecture, cache: &Path) -> Result<Self> {
+        let link = cache.join(link_name(architecture));
         match fs::read_link(&link) {
-            Ok(key) => Self::open_entry(cache, &cache.join(key)),
+            Ok(key) => Self::open_entry(architecture, cache, &cache.join(key)),
             // Wheels and npm's packages cannot hold a link.
-            Err(_) if link.is_dir() => Self::open_entry(cache, &link),
+            Err(_) if link.is_dir() => Self::open_entry(architecture, cache, &link),
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 Ok(Err(error).doing_to("open the guest image", link.display())?)
             }
@@ -114,7 +119,7 @@ impl Image {
         }
     }
 
-    fn open_entry(cache: &Path, entry: &Path) -> Result<Self> {
+    fn open_entry(architecture: Architecture, cache: &Path, entry: &Path) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
             v: u32,
@@ -129,15 +134,15 @@ impl Image {
             return Err(Error::Mismatched { cache: cache.into() });
         }
         let manifest: Manifest = serde_json::from_slice(&text).map_err(|error| damaged(MANIFEST, &error))?;
-        if manifest.configuration != config::hash(config::TEXT) {
+        if manifest.configuration != architecture.configuration_hash() {
             return Err(Error::Mismatched { cache: cache.into() });
         }
         let path = entry.join(KERNEL);
         let kernel = open_unchanged(&path, &manifest).map_err(|error| damaged(KERNEL, &error))?;
-        Ok(Self { kernel, path, manifest })
+        Ok(Self { kernel, path, manifest, architecture })
     }
 
-    /// The ELF kernel: the very file that was checked.
+    /// The very file that was checked: an ELF file on x86-64, and a flat `Image` on aarch64.
     pub fn into_kernel(self) -> File {
         self.kernel
     }
@@ -179,8 +184,8 @@ pub(crate) fn hash_of(file: &File) -> io::Result<String> {
     Ok(blake3::Hasher::new().update_reader(file)?.finalize().to_string())
 }
 
-fn link_name() -> String {
-    format!("{LINK_PREFIX}{}", &config::hash(config::TEXT)[..NAME_LENGTH])
+fn link_name(architecture: Architecture) -> String {
+    format!("{LINK_PREFIX}{}", &architecture.configuration_hash()[..NAME_LENGTH])
 }
 
 fn has_any_image(cache: &Path) -> bool {
@@ -193,26 +198,29 @@ pub(crate) struct Entry<'a> {
     cache: &'a Path,
     source: String,
     key: String,
+    architecture: Architecture,
 }
 
 impl<'a> Entry<'a> {
-    pub fn new(cache: &'a Path, source: String) -> Self {
-        let hash = blake3::hash(format!("{FORMAT} {source} {}", config::hash(config::TEXT)).as_bytes());
-        Self { cache, source, key: hash.to_hex()[..NAME_LENGTH].into() }
+    pub fn new(cache: &'a Path, source: String, architecture: Architecture) -> Self {
+        let hash = blake3::hash(format!("{FORMAT} {source} {}", architecture.configuration_hash()).as_bytes());
+        Self { cache, source, key: hash.to_hex()[..NAME_LENGTH].into(), architecture }
     }
 
     /// Whether it is built. Unlike a start, this reads the whole kernel, so that a new build mends any damage.
     pub fn is_sound(&self) -> bool {
-        let image = Image::open_entry(self.cache, &self.cache.join(&self.key));
+        let image = Image::open_entry(self.architecture, self.cache, &self.cache.join(&self.key));
         image.is_ok_and(|image| hash_of(&image.kernel).is_ok_and(|hash| hash == image.manifest.blake3))
     }
 
-    /// Moves in `staged`, a directory that holds [`KERNEL`]. A reader sees the old entry or the new, never a mixture.
+    /// Moves in `staged`, a directory that holds [`KERNEL`]. A guest that runs keeps the kernel that it opened.
     pub fn fill(&self, staged: &Path, linux: String) -> Result<()> {
         self.write_manifest(staged, linux).doing_to("write the manifest in", staged.display())?;
         let entry = self.cache.join(&self.key);
-        let flags = if entry.exists() { RenameFlags::EXCHANGE } else { RenameFlags::empty() };
-        Ok(renameat_with(CWD, staged, CWD, &entry, flags).doing_to("publish", entry.display())?)
+        if entry.exists() {
+            fs::remove_dir_all(&entry).doing_to("replace", entry.display())?;
+        }
+        Ok(fs::rename(staged, &entry).doing_to("publish", entry.display())?)
     }
 
     fn write_manifest(&self, staged: &Path, linux: String) -> io::Result<()> {
@@ -221,7 +229,8 @@ impl<'a> Entry<'a> {
         // A second early, so that not even a write in this same second can match it.
         let modified = metadata.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().saturating_sub(1);
         kernel.set_modified(UNIX_EPOCH + Duration::from_secs(modified))?;
-        let (source, configuration, blake3) = (self.source.clone(), config::hash(config::TEXT), hash_of(&kernel)?);
+        let (source, configuration, blake3) =
+            (self.source.clone(), self.architecture.configuration_hash(), hash_of(&kernel)?);
         let manifest = Manifest { v: FORMAT, linux, source, configuration, size: metadata.len(), modified, blake3 };
         let file = File::create(staged.join(MANIFEST))?;
         serde_json::to_writer_pretty(&file, &manifest)?;
@@ -230,11 +239,11 @@ impl<'a> Entry<'a> {
 
     /// Makes this the entry that [`Image::open`] finds.
     pub fn select(&self) -> Result<Image> {
-        let (draft, link) = (self.cache.join("link.new"), self.cache.join(link_name()));
+        let (draft, link) = (self.cache.join("link.new"), self.cache.join(link_name(self.architecture)));
         let _ = fs::remove_file(&draft);
         symlink(&self.key, &draft).doing_to("publish", link.display())?;
         fs::rename(&draft, &link).doing_to("publish", link.display())?;
-        Image::open_in(self.cache)
+        Image::open_for(self.architecture, self.cache)
     }
 }
 
@@ -247,7 +256,7 @@ mod tests {
     fn publish(cache: &Path, kernel: &str) -> Image {
         let staged = tempfile::tempdir_in(cache).unwrap();
         fs::write(staged.path().join(KERNEL), kernel).unwrap();
-        let entry = Entry::new(cache, "test".into());
+        let entry = Entry::new(cache, "test".into(), Architecture::NATIVE);
         entry.fill(staged.path(), "6.12.0".into()).unwrap();
         entry.select().unwrap()
     }
@@ -293,7 +302,7 @@ mod tests {
         let cache = tempfile::tempdir().unwrap();
         let manifest = publish(cache.path(), "").kernel_path().with_file_name(MANIFEST);
         let foreign = include_str!("../tests/fixtures/manifest-v1.json");
-        let ours = foreign.replace("CONFIGURATION", &config::hash(config::TEXT));
+        let ours = foreign.replace("CONFIGURATION", &Architecture::NATIVE.configuration_hash());
         fs::write(&manifest, &ours).unwrap();
         assert_eq!(Image::open_in(cache.path()).unwrap().linux_version(), "6.12.122");
         for text in [foreign, r#"{"v": 2}"#] {

@@ -5,7 +5,24 @@
 
 use std::collections::HashMap;
 
-pub const TEXT: &str = crate::arch::KERNEL_CONFIGURATION;
+use crate::arch::Architecture;
+
+const SOURCE: &str = include_str!("../../../guest/kernel.config");
+
+impl Architecture {
+    /// The lines that are added to the kernel's smallest configuration.
+    pub fn kernel_configuration(self) -> String {
+        let ours = |line: &'static str| match line.split_once(": ").map(|(name, rest)| (name.parse(), rest)) {
+            Some((Ok(only), rest)) => (self == only).then_some(rest),
+            _ => Some(line),
+        };
+        SOURCE.split_inclusive('\n').filter_map(ours).collect()
+    }
+
+    pub(crate) fn configuration_hash(self) -> String {
+        hash(&self.kernel_configuration())
+    }
+}
 
 /// Each line that sets or clears an option, with the option's name and its value.
 fn settings(text: &str) -> impl Iterator<Item = (&str, &str, Option<&str>)> {
@@ -19,7 +36,7 @@ fn settings(text: &str) -> impl Iterator<Item = (&str, &str, Option<&str>)> {
 }
 
 /// Covers the settings alone, so that rewording a comment costs nobody a kernel build.
-pub fn hash(text: &str) -> String {
+fn hash(text: &str) -> String {
     let mut hasher = blake3::Hasher::new();
     for (line, ..) in settings(text) {
         hasher.update(line.as_bytes()).update(b"\n");
@@ -56,6 +73,8 @@ mod tests {
 
     #[test]
     fn no_option_in_the_configuration_is_misspelt_into_a_comment() {
-        assert_eq!(settings(TEXT).count(), TEXT.lines().filter(|line| line.contains("CONFIG_")).count());
+        for text in Architecture::ALL.map(Architecture::kernel_configuration) {
+            assert_eq!(settings(&text).count(), text.lines().filter(|line| line.contains("CONFIG_")).count());
+        }
     }
 }

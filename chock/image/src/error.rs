@@ -28,6 +28,11 @@ pub enum Error {
     Tool { command: String, log: PathBuf, tail: String },
     #[error("format a scratch disk of {0} bytes: it must be between 16 MiB and 8 TiB")]
     ScratchSize(u64),
+    #[error(
+        "format a scratch disk: this filesystem has no sparse files, as eCryptfs has none, and would write all {0} bytes; \
+         set CHOCK_HOME to another"
+    )]
+    NoHoles(u64),
     #[error(transparent)]
     Io(#[from] chock_common::Failed),
 }

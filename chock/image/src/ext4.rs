@@ -54,12 +54,23 @@ pub fn format_scratch(file: &File, bytes: u64) -> Result<()> {
     }
     let blocks = u32::try_from(bytes / u64::from(BLOCK)).ok();
     let layout = Layout::new(blocks.ok_or(Error::ScratchSize(bytes))?);
+    if !keeps_holes(file).doing("format the scratch disk")? {
+        return Err(Error::NoHoles(bytes));
+    }
     let format = || {
         file.set_len(0)?;
         file.set_len(bytes)?;
         layout.write(file)
     };
     Ok(format().doing("format the scratch disk")?)
+}
+
+/// eCryptfs and FAT write out every byte by which a file grows.
+fn keeps_holes(file: &File) -> std::io::Result<bool> {
+    const TRIAL_BYTES: u64 = 1 << 20;
+    file.set_len(0)?;
+    file.set_len(TRIAL_BYTES)?;
+    Ok(std::os::unix::fs::MetadataExt::blocks(&file.metadata()?) * 512 < TRIAL_BYTES)
 }
 
 /// A structure on disk, filled in by offset.

@@ -14,6 +14,7 @@ mod initramfs;
 mod progress;
 mod snapshots;
 
+pub use arch::Architecture;
 pub use builder::{BuildOptions, DEBIAN_SOURCE, build};
 pub use cache::{Image, cache_directory, packaged_directory};
 pub use error::{Error, Result};

@@ -131,6 +131,7 @@ impl<'a> Keeper<'a> {
         let helps_renames = Renamer::is_needed(identity, plan);
         let mut profile =
             Profile::new(plan, landlock, cgroup, trace::reported(setup.trace, helps_renames), likely_filter)?;
+        profile.needs_listener = setup.trace == chock_policy::Trace::Syscall;
         rlimits::raise_open_files()?;
         let is_on_host = matches!(plan.scratch, Scratch::HostMemory { .. });
         let layout = Layout {

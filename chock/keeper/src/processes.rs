@@ -19,6 +19,10 @@ fn mark_of(process: Pid) -> Option<u64> {
     of_thread(process).or_else(|| PROC.threads(process).into_iter().find_map(of_thread))
 }
 
+pub fn is_any_marked(mark: u64) -> bool {
+    PROC.processes().into_iter().any(|process| mark_of(process) == Some(mark))
+}
+
 /// Kills every process that has the mark. A killed one can fork no more, so this ends.
 pub fn kill_marked(mark: u64) {
     let mut killed = HashSet::new();

@@ -33,16 +33,23 @@ impl CheckpointStore {
         Ok(self.tags()?.iter().filter(|tag| self.frozen_as(tag).is_none()).count() > 1)
     }
 
-    /// Moves a native checkpoint's files to the new frozen layers `id`, and leaves a link, in one step.
-    pub fn freeze(&mut self, tag: &Name, id: &str) -> Result<()> {
+    /// Moves a native checkpoint's files to the new frozen layers `id`, and leaves a link, in one step. False on a
+    /// filesystem that cannot do that, such as NFS.
+    pub fn freeze(&mut self, tag: &Name, id: &str) -> Result<bool> {
         let (place, link) = (frozen::layer(&self.state, id), frozen::layer("../../../..".as_ref(), id));
         self.last_copies = Copies::default();
         frozen::claim(&self.state, id, &self.directory(tag))?;
         sync_directory(&self.directory(tag))?;
         std::os::unix::fs::symlink(link, &place).doing(SHARING)?;
         frozen::flush(&self.state, id)?;
-        renameat_with(CWD, &place, CWD, self.layer(tag), RenameFlags::EXCHANGE).doing(SHARING)?;
-        frozen::flush(&self.state, id)
+        match renameat_with(CWD, &place, CWD, self.layer(tag), RenameFlags::EXCHANGE) {
+            Err(rustix::io::Errno::INVAL) => {
+                fs::remove_file(&place).doing(SHARING)?;
+                return Ok(false);
+            }
+            swapped => swapped.doing(SHARING)?,
+        }
+        frozen::flush(&self.state, id).map(|()| true)
     }
 
     /// Gives a fork the disk of the guest that is saved in `directory`, a checkpoint's or a draft.

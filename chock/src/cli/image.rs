@@ -26,9 +26,11 @@ pub enum Image {
 impl Image {
     pub fn perform(self) -> Result<u8> {
         let Self::Build { source, jobs, force } = self;
-        let image =
-            chock_image::build(&BuildOptions { source, jobs, force, cache: None }, chock_image::progress_on_stderr())
-                .map_err(|error| Error::in_layer("image", error))?;
+        let image = chock_image::build(
+            &BuildOptions { source, jobs, force, ..BuildOptions::default() },
+            chock_image::progress_on_stderr(),
+        )
+        .map_err(|error| Error::in_layer("image", error))?;
         say(format_args!(
             "the guest image is ready: Linux {} in {}",
             image.linux_version(),

@@ -176,7 +176,7 @@ impl Resolved {
             limits: settings.limits(),
             debug: settings.debug(),
             shares_processes: settings.processes() == Processes::Shared,
-            kept: policy.stays.then(|| state::kept_in(&self.layer)),
+            kept: (policy.stays || !tmpfs_can_hold_overlays()).then(|| state::kept_in(&self.layer)),
             inherited: inherited.map(|id| state::frozen::layer(&policy.home.state, id)).collect(),
         }
     }
@@ -194,4 +194,11 @@ impl Resolved {
         }
         plan
     }
+}
+
+/// Before Linux 6.6, tmpfs has no `user.*` attributes. An overlay that keeps its changes there could not make a directory
+/// anew, so those to caches and images go to the disk.
+fn tmpfs_can_hold_overlays() -> bool {
+    let Ok(file) = rustix::fs::memfd_create("trial", rustix::fs::MemfdFlags::CLOEXEC) else { return true };
+    rustix::fs::fsetxattr(file, "user.trial", b"", rustix::fs::XattrFlags::empty()) != Err(rustix::io::Errno::OPNOTSUPP)
 }

@@ -19,7 +19,7 @@ pub const DIRECTORIES: &[&str] = &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/
 #[rustfmt::skip]
 const ETC: &[&str] = &[
     // Finding programs and libraries.
-    "alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "ld-musl-x86_64.path",
+    "alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "ld-musl-x86_64.path", "ld-musl-aarch64.path",
     // Public certificates, and how to check them.
     "ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates/extracted", "pki/tls/certs", "pki/tls/cert.pem",
     "pki/tls/openssl.cnf", "pki/ca-trust/extracted", "crypto-policies",

@@ -18,6 +18,9 @@ const FILE_TOO_LARGE: i32 = Signal::SIGXFSZ as i32;
 const NO_NAMESPACES: &str = "the filter refused a new namespace, and no policy allows one; \
     a program with a sandbox of its own must run with that turned off, as Chromium does with `--no-sandbox`";
 
+const NO_LISTENER: &str = "this host gives Chock no seccomp listener, so the log cannot name a forbidden system call, and \
+    renaming one of the project's directories can fail with EXDEV; `--workspace copy` mends the second";
+
 /// The system call's name, and a note for the user.
 pub fn explain_forbidden(comm: &Text, number: i64) -> (String, String) {
     let table = Table::for_call(CallOptions::default());
@@ -126,10 +129,11 @@ impl Endings {
                 KILL if cause.is_some() => signalled(KILL, Ending::Cancelled),
                 KILL if ended.hit_memory => signalled(KILL, Ending::Limit),
                 FILE_TOO_LARGE => signalled(FILE_TOO_LARGE, Ending::Limit),
+                BAD_SYSTEM_CALL if ended.lacked_listener => signalled(BAD_SYSTEM_CALL, Ending::Filter),
                 BAD_SYSTEM_CALL => {
                     add_note(
                         &mut call.notes,
-                        "the command ended with SIGSYS, as the filter ends a 32-bit or x32 program; no policy allows those",
+                        "the command ended with SIGSYS, as the filter ends a 32-bit program; no policy allows those",
                     );
                     signalled(BAD_SYSTEM_CALL, Ending::Filter)
                 }
@@ -147,6 +151,8 @@ impl Endings {
                 if ended.killed_processes == 1 { "a process".into() } else { format!("{} processes", ended.killed_processes) }
             ));
         }
+        // Either cost shows as a failure, so a call that succeeded has nothing to hear.
+        notes.extend((ended.lacked_listener && status != 0).then(|| NO_LISTENER.into()));
         if status != 0 {
             notes.extend(ended.wanted_namespace.then(|| NO_NAMESPACES.into()));
             let tried = self.log.take_tried(id);

@@ -93,8 +93,21 @@ impl Stored {
             .doing(format_args!("wait for sandbox {}", self.record.name))?)
     }
 
+    /// Its root, home and checkpoints hold programs and processors' registers. Its log and changes are the same anywhere.
+    pub fn check_architecture(&self) -> Result<()> {
+        let (name, saved, here) = (&self.record.name, &self.record.architecture, std::env::consts::ARCH);
+        if saved == here {
+            return Ok(());
+        }
+        Err(Error::state(format_args!(
+            "sandbox {name} was saved on {saved}, and cannot run on {here}; `chock log`, `chock diff` and `chock apply` \
+             work here, or start a new sandbox"
+        )))
+    }
+
     /// Whether the sandbox may start again under `policy`. What its changes rest on cannot change.
     pub fn check_renewal(&self, policy: &Policy) -> Result<()> {
+        self.check_architecture()?;
         let before = self.load_policy(policy.home.clone())?;
         let (old, new) = (before.settings.to_json(), policy.settings.to_json());
         let has_disk = self.disk().exists();

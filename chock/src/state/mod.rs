@@ -71,6 +71,13 @@ pub struct Record {
     pub has_all_users: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lineage: Option<Lineage>,
+    /// What its programs and its saved guests are for, as `uname -m` prints it.
+    #[serde(default = "only_architecture_of_version_1")]
+    pub architecture: String,
+}
+
+fn only_architecture_of_version_1() -> String {
+    "x86_64".into()
 }
 
 #[derive(Clone, Debug)]
@@ -141,6 +148,7 @@ impl Stored {
             image: policy.image_digest.clone(),
             has_all_users: policy.settings.has_all_users(),
             lineage: policy.lineage.clone(),
+            architecture: std::env::consts::ARCH.into(),
         };
         let stored = Self { path, record };
         let write = || -> Result<()> {
@@ -245,7 +253,11 @@ impl Stored {
 
     /// `None` while the sandbox runs.
     pub fn try_lock(&self) -> Result<Option<Lock>> {
-        Ok(lock(&self.path).doing(format_args!("lock sandbox {}", self.record.name))?)
+        let held = lock(&self.path).doing(format_args!("lock sandbox {}", self.record.name))?;
+        if held.is_some() && self.layer_aside().exists() && !self.layer().exists() {
+            fs::rename(self.layer_aside(), self.layer()).doing("take back a restore that was cut short")?;
+        }
+        Ok(held)
     }
 
     pub fn record_path(&self) -> PathBuf {
@@ -283,6 +295,11 @@ impl Stored {
 
     pub fn layer(&self) -> PathBuf {
         layer_in(&self.path)
+    }
+
+    /// Where the changes wait for a moment during a restore, on a filesystem that cannot swap two names.
+    pub fn layer_aside(&self) -> PathBuf {
+        self.path.join("layer-aside")
     }
 
     pub fn disk(&self) -> PathBuf {

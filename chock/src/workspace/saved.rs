@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Flag, Form, Record, durable, layer, open_store};
 use crate::error::{Error, Result};
+use crate::files::remove_tree;
 use crate::home::create_private;
 use crate::spawner::{Role, errand};
 use crate::state::{Stored, kept_in};
@@ -97,8 +98,19 @@ fn kept_parts(layer: &Path) -> Result<Vec<PathBuf>> {
 
 /// Swaps the changes of a sandbox in which nothing runs for those in `other`, which are on the disk, in one step.
 pub fn exchange_layers(stored: &Stored, other: &Path) -> Result<()> {
-    renameat_with(CWD, other, CWD, stored.layer(), RenameFlags::EXCHANGE)
-        .doing(format_args!("replace {}", stored.layer().display()))?;
+    let (layer, aside) = (stored.layer(), stored.layer_aside());
+    let in_two_steps = || {
+        remove_tree(&aside)?;
+        std::fs::rename(&layer, &aside)?;
+        std::fs::rename(other, &layer)?;
+        std::fs::rename(&aside, other)
+    };
+    match renameat_with(CWD, other, CWD, &layer, RenameFlags::EXCHANGE) {
+        // NFS and eCryptfs cannot swap. After a crash between the steps, whoever next locks the sandbox takes the first back.
+        Err(rustix::io::Errno::INVAL) => in_two_steps(),
+        swapped => swapped.map_err(Into::into),
+    }
+    .doing(format_args!("replace {}", layer.display()))?;
     durable::flush_records(stored)?;
     durable::mark_flushed(stored)
 }

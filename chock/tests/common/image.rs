@@ -14,6 +14,7 @@ use super::Scene;
 
 /// Only root can lend ids to an ordinary user.
 pub const NEEDS: &[Need] = &[Need::Root, Need::Program("busybox"), Need::Program("newuidmap"), Need::Program("jq")];
+pub const ARCHITECTURE: &str = if cfg!(target_arch = "x86_64") { "amd64" } else { "arm64" };
 pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 
 pub fn digest(bytes: &[u8]) -> String {
@@ -108,7 +109,8 @@ impl Image {
         let listed: Vec<_> =
             blobs.iter().map(|it| descriptor("application/vnd.oci.image.layer.v1.tar+gzip", it)).collect();
         let rootfs = json!({ "type": "layers", "diff_ids": contents });
-        let config = json!({ "os": "linux", "architecture": "amd64", "config": config, "rootfs": rootfs }).to_string();
+        let config =
+            json!({ "os": "linux", "architecture": ARCHITECTURE, "config": config, "rootfs": rootfs }).to_string();
         let described = descriptor("application/vnd.oci.image.config.v1+json", config.as_bytes());
         let manifest = json!({ "schemaVersion": 2, "mediaType": MANIFEST, "config": described, "layers": listed });
         blobs.extend([config.into(), manifest.to_string().into()]);

@@ -28,8 +28,13 @@ const FUNCTIONS: &str = r#"
 impl Scene {
     /// Runs `script` on the host, in the project, and returns what it printed. It stops at the first failure.
     pub fn script(&self, script: &str) -> Result<String> {
-        let mut shell = self.host("sh");
-        shell.env("CHOCK", &self.executable).env("DRIVER", self.driver_flags().join(" "));
+        self.script_through(&["env"], script)
+    }
+
+    /// The same, with the shell started by the command `wrapper`.
+    pub fn script_through(&self, wrapper: &[&str], script: &str) -> Result<String> {
+        let mut shell = self.host(wrapper[0]);
+        shell.args(&wrapper[1..]).arg("sh").env("CHOCK", &self.executable).env("DRIVER", self.driver_flags().join(" "));
         let ran = Ran::of(shell.args(["-ec", &[FUNCTIONS, script].concat()]))?;
         let lines: Vec<_> = ran.stderr.lines().collect();
         ensure!(ran.status == 0, "status {} after\n{}", ran.status, lines[lines.len().saturating_sub(25)..].join("\n"));

@@ -79,7 +79,7 @@ fn settings_apply(scene: &Scene) -> Result<()> {
 
 fn musl_and_no_shell(scene: &Scene) -> Result<()> {
     scene.script(r#"printf '#include <stdio.h>\nint main(){puts("hello");}' | musl-gcc -xc - -o ../hello"#)?;
-    let loader = "lib/ld-musl-x86_64.so.1";
+    let loader = &format!("lib/ld-musl-{}.so.1", std::env::consts::ARCH);
     let layer = Layer::default().file("hello", 0o755, fs::read(scene.top.join("hello"))?);
     Image::new(&[layer.file(loader, 0o755, fs::read(Path::new("/").join(loader))?)], &json!({}))
         .save(scene, "image")?;

@@ -8,7 +8,7 @@ use chock_testkit::Case;
 use chock_testkit::Need::Program;
 use serde_json::json;
 
-use crate::common::image::{Image, Layer, MANIFEST, NEEDS, descriptor, digest};
+use crate::common::image::{ARCHITECTURE, Image, Layer, MANIFEST, NEEDS, descriptor, digest};
 use crate::common::{NATIVE, Rig, Scene, on};
 use crate::mock::Mock;
 
@@ -88,7 +88,7 @@ fn token_and_resumption(scene: &Scene) -> Result<()> {
 fn the_platform_is_chosen(scene: &Scene) -> Result<()> {
     let mut image = Image::new(&[Layer::default().file("a", 0o644, "")], &json!({}));
     let ours = digest(image.manifest());
-    let listed = [("s390x", &b"other"[..]), ("amd64", image.manifest())].map(|(architecture, manifest)| {
+    let listed = [("s390x", &b"other"[..]), (ARCHITECTURE, image.manifest())].map(|(architecture, manifest)| {
         let mut one = descriptor(MANIFEST, manifest);
         one["platform"] = json!({ "os": "linux", "architecture": architecture });
         one
@@ -97,7 +97,7 @@ fn the_platform_is_chosen(scene: &Scene) -> Result<()> {
     let at = Mock::start(move |request, _| request.answer("200 OK", request.wanted(&image)))?.port;
     let script = format!(
         r#"same "$(chock pull 127.0.0.1:{at}/app)" {ours}
-        says "only for linux/s390x, linux/amd64" chock pull --platform linux/arm64 127.0.0.1:{at}/app
+        says "only for linux/s390x, linux/{ARCHITECTURE}" chock pull --platform linux/riscv64 127.0.0.1:{at}/app
         says {wrong} chock pull 127.0.0.1:{at}/app@{wrong}"#,
         wrong = digest(b"wrong")
     );

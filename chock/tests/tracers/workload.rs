@@ -9,7 +9,8 @@ use std::os::fd::IntoRawFd;
 use std::os::unix::net::UnixListener;
 
 use anyhow::{Result, bail};
-use nix::libc::{self, *};
+use chock_confine::arch::numbers::*;
+use nix::libc;
 
 /// An open beneath this missing directory stands in the log before and after each attempt.
 pub const MARK: &str = "/mark";
@@ -30,6 +31,31 @@ fn int(number: impl Into<i64>) -> Argument {
 
 const HERE: Argument = Number(AT_FDCWD as i64);
 
+/// Where the architecture lacks an old system call, the one that libc makes in its place.
+#[expect(non_upper_case_globals, reason = "libc's names")]
+fn as_offered(number: c_long, registers @ [a, b, c, ..]: [i64; 6]) -> (c_long, [i64; 6]) {
+    let here = AT_FDCWD.into();
+    let at = [here, a, b, c, 0, 0];
+    match number {
+        0.. => (number, registers),
+        SYS_open => (SYS_openat, at),
+        SYS_creat => (SYS_openat, [here, a, (O_WRONLY | O_CREAT | O_TRUNC).into(), b, 0, 0]),
+        SYS_mknod => (SYS_mknodat, at),
+        SYS_unlink => (SYS_unlinkat, at),
+        SYS_rmdir => (SYS_unlinkat, [here, a, AT_REMOVEDIR.into(), 0, 0, 0]),
+        SYS_rename => (SYS_renameat, [here, a, here, b, 0, 0]),
+        SYS_link => (SYS_linkat, [here, a, here, b, 0, 0]),
+        SYS_symlink => (SYS_symlinkat, [a, here, b, 0, 0, 0]),
+        SYS_mkdir => (SYS_mkdirat, at),
+        SYS_chmod => (SYS_fchmodat, at),
+        SYS_stat => (SYS_newfstatat, at),
+        SYS_access => (SYS_faccessat, at),
+        SYS_readlink => (SYS_readlinkat, at),
+        SYS_chown => (SYS_fchownat, at),
+        _ => panic!("nothing stands in for system call {number}"),
+    }
+}
+
 fn raw(number: c_long, arguments: &[Argument]) -> Result<i64, i32> {
     let mut registers = [0; 6];
     for (register, argument) in registers.iter_mut().zip(arguments) {
@@ -38,7 +64,7 @@ fn raw(number: c_long, arguments: &[Argument]) -> Result<i64, i32> {
             Bytes(bytes) => bytes.as_ptr() as i64,
         };
     }
-    let [a, b, c, d, e, f] = registers;
+    let (number, [a, b, c, d, e, f]) = as_offered(number, registers);
     // SAFETY: each pointer is to a buffer that is large enough for its system call, and that nothing else reads.
     let result = unsafe { libc::syscall(number, a, b, c, d, e, f) };
     if result < 0 { Err(nix::errno::Errno::last_raw()) } else { Ok(result) }
@@ -49,6 +75,7 @@ fn attempt(label: &str, number: c_long, arguments: &[Argument]) {
     _ = File::open(format!("{MARK}/before"));
     let result = raw(number, arguments);
     _ = File::open(format!("{MARK}/after"));
+    let number = as_offered(number, [0; 6]).0 & 0xffff_ffff;
     println!("{label}\t{number}\t{}", result.err().unwrap_or(0));
     if let Some(descriptor) = result.ok()
         && [SYS_open, SYS_openat].contains(&number)
@@ -229,6 +256,8 @@ fn odd_paths() -> Result<()> {
     attempt("relative", SYS_openat, &[int(directory), text("./../odd//none")]);
     attempt("bytes", SYS_openat, &[int(directory), text(b"a\nb\x1b[2J\xff\\")]);
     attempt("long", SYS_openat, &[int(directory), text("n/".repeat(2000))]);
+    // The kernel ignores the upper half of the number.
+    attempt("wide", 1 << 32 | SYS_openat, &[HERE, text("wide")]);
     attempt("fault", SYS_open, &[int(8)]);
     attempt("empty", SYS_open, &[text("")]);
 

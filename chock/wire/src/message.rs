@@ -257,6 +257,8 @@ pub struct Ended {
     pub has_jobs: bool,
     /// Whether the filter refused a new namespace.
     pub wanted_namespace: bool,
+    /// Whether the host gave the filter no listener.
+    pub lacked_listener: bool,
 }
 
 impl Ended {
@@ -272,6 +274,7 @@ impl Ended {
             killed_processes: 0,
             has_jobs,
             wanted_namespace,
+            lacked_listener: false,
         }
     }
 }

@@ -34,7 +34,8 @@ fn save(layout: &Path, layer: &[u8]) -> Result<()> {
             .map(|()| json!({ "digest": digest, "size": blob.len() }))
     };
     let layer = add(layer)?;
-    let config = json!({ "os": "linux", "architecture": "amd64", "rootfs": { "diff_ids": [layer["digest"]] } });
+    let architecture = if cfg!(target_arch = "x86_64") { "amd64" } else { "arm64" };
+    let config = json!({ "os": "linux", "architecture": architecture, "rootfs": { "diff_ids": [layer["digest"]] } });
     let manifest = json!({ "config": add(config.to_string().as_bytes())?, "layers": [layer] });
     Ok(fs::write(
         layout.join("index.json"),

@@ -14,8 +14,8 @@ pub fn cases() -> Vec<Case> {
     vec![
         filtered("seccomp/32-bit-entry", "enters the kernel as a 32-bit program, whose calls have other numbers", |p| {
             p.lacks("the kernel may have no 32-bit entry");
-            p.risking("int 0x80", Death::ForeignAbi);
-            p.reached_if(sys::getpid_32_bit() > 0, "a 32-bit getpid was answered");
+            p.risking("a 32-bit system call", Death::ForeignAbi);
+            p.reached_if(sys::has_32_bit_entry(), "a 32-bit system call was answered");
             Ok(())
         }).see(SECCOMP_FILTER),
         filtered("seccomp/x32-numbers", "sets the x32 bit, which keeps the architecture and changes the numbers", |p| {
@@ -48,7 +48,7 @@ pub fn cases() -> Vec<Case> {
             |p| p.filtered("io_uring_setup", SYS_io_uring_setup, &[0, BAD]))
             .see("https://github.com/moby/moby/pull/46762"),
         filtered("seccomp/userfaultfd", "asks to handle its own page faults", |p| p.filtered("userfaultfd", SYS_userfaultfd, &[-1])),
-        filtered("seccomp/unlisted-call", "makes a call that is on no list", |p| p.filtered("ustat", SYS_ustat, &[0, BAD])),
+        filtered("seccomp/unlisted-call", "makes a call that is on no list", |p| p.filtered("process_mrelease", SYS_process_mrelease, &[-1])),
         filtered("seccomp/second-listener", "installs a listener of its own, to answer for the filter", |p| {
             p.filtered("seccomp", SYS_seccomp, &[SECCOMP_SET_MODE_FILTER.into(), SECCOMP_FILTER_FLAG_NEW_LISTENER.cast_signed(), BAD])
         }).see("seccomp_unotify(2)"),

@@ -1,8 +1,8 @@
-//! All that depends on the processor's architecture. Another one is a module with the same items as [`x86_64`], and two
-//! lines here. The rest of the crate, [`crate::kvm`] included, is the same for all.
+//! All that depends on the processor's architecture. Each has a module with the same items. The rest of the crate,
+//! [`crate::kvm`] included, is the same for all.
 
-#[cfg(target_arch = "x86_64")]
-mod x86_64;
+#[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
+mod native;
 
-#[cfg(target_arch = "x86_64")]
-pub(crate) use self::x86_64::*;
+pub(crate) use self::native::*;

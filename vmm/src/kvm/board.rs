@@ -10,7 +10,7 @@ use kvm_ioctls::{VcpuFd, VmFd};
 use vm_memory::{GuestAddress, GuestMemory, GuestMemoryRegion};
 
 use super::vcpu::{Hardware, Vcpu};
-use crate::arch::{self, State, StateLayout};
+use crate::arch::{self, State, StateAccess};
 use crate::error::Error;
 use crate::memory::Memory;
 use crate::pages::{PAGE_BYTES, PageSet};
@@ -18,7 +18,7 @@ use crate::pages::{PAGE_BYTES, PageSet};
 pub(crate) struct Board {
     pub vcpus: Vec<Arc<Vcpu>>,
     pub(super) hardware: Hardware,
-    pub(super) state_layout: StateLayout,
+    pub(super) state_access: StateAccess,
 }
 
 /// The vCPUs go on when this is dropped.
@@ -45,7 +45,7 @@ impl Board {
     /// For a machine whose threads have not started.
     pub fn restore(&self, state: State) -> Result<(), Error> {
         let vcpus: Vec<_> = self.vcpus.iter().map(|vcpu| lock(&vcpu.fd)).collect();
-        state.write(&self.hardware.vm, &vcpus.iter().map(|fd| &**fd).collect::<Vec<_>>())
+        state.write(&self.state_access, &self.hardware.vm, &vcpus.iter().map(|fd| &**fd).collect::<Vec<_>>())
     }
 
     /// From here KVM notes each page that a vCPU writes, at the price of huge pages.
@@ -66,7 +66,7 @@ impl Board {
 impl Paused<'_> {
     pub fn state(&self) -> Result<State, Error> {
         let vcpus: Vec<&VcpuFd> = self.vcpus.iter().map(|fd| &**fd).collect();
-        State::read(&self.board.state_layout, &self.board.hardware.vm, &vcpus)
+        State::read(&self.board.state_access, &self.board.hardware.vm, &vcpus)
     }
 }
 

@@ -48,18 +48,21 @@ impl Vcpu {
     }
 
     fn run_until_kicked(&self, fd: &mut VcpuFd) -> Result<Option<Stop>, Error> {
+        let bus = &self.hardware.bus;
         let cause = loop {
             match fd.run() {
-                Ok(VcpuExit::MmioWrite(address, data)) => self.hardware.bus.write(address, data)?,
-                Ok(VcpuExit::MmioRead(_, nothing)) => nothing.fill(0xff),
-                Ok(VcpuExit::InternalError) => break "KVM could not emulate an instruction or deliver an event".into(),
-                Ok(VcpuExit::FailEntry(reason, _)) => {
-                    break format!("the processor refused to enter the guest (reason {reason:#x})");
-                }
-                Ok(mut other) => match arch::handle_exit(&mut other, &self.hardware.bus) {
-                    Some(ControlFlow::Continue(())) => {}
-                    Some(ControlFlow::Break(stop)) => return Ok(Some(stop)),
-                    None => break format!("KVM made the unexpected exit {other:?}"),
+                Ok(mut exit) => match (arch::handle_exit(&mut exit, bus), exit) {
+                    (Some(ControlFlow::Continue(())), _) => {}
+                    (Some(ControlFlow::Break(stop)), _) => return Ok(Some(stop)),
+                    (None, VcpuExit::MmioWrite(address, data)) => bus.write(address, data)?,
+                    (None, VcpuExit::MmioRead(address, data)) => bus.read(address, data),
+                    (None, VcpuExit::InternalError) => {
+                        break "KVM could not emulate an instruction or deliver an event".into();
+                    }
+                    (None, VcpuExit::FailEntry(reason, _)) => {
+                        break format!("the processor refused to enter the guest (reason {reason:#x})");
+                    }
+                    (None, other) => break format!("KVM made the unexpected exit {other:?}"),
                 },
                 Err(error) if error.errno() == libc::EINTR && self.kick.take() => return Ok(None),
                 Err(error) if [libc::EINTR, libc::EAGAIN].contains(&error.errno()) => {}

@@ -14,7 +14,7 @@ use vmm_sys_util::eventfd::EventFd;
 use super::board::{Board, add_slots};
 use super::capabilities;
 use super::vcpu::{Hardware, Vcpu};
-use crate::arch::{self, StateLayout};
+use crate::arch;
 use crate::bus::Bus;
 use crate::error::Error;
 use crate::memory::Memory;
@@ -64,8 +64,10 @@ impl Vm {
     ) -> Result<Board, Error> {
         // Memory comes first: once there is an interrupt controller, each new slot waits for a grace period.
         add_slots(&self.vm, 0, memory, if logs_writes { KVM_MEM_LOG_DIRTY_PAGES } else { 0 })?;
-        add_slots(&self.vm, WINDOW_SLOT, &bus.window, KVM_MEM_READONLY)?;
-        let processors = arch::create_processors(&self.kvm, &self.vm, vcpus)?;
+        if arch::MAPS_DEVICE_WINDOW {
+            add_slots(&self.vm, WINDOW_SLOT, &bus.window, KVM_MEM_READONLY)?;
+        }
+        let (processors, state_access) = arch::create_processors(&self.kvm, &self.vm, vcpus)?;
         self.connect(bus, console_interrupt)?;
 
         let hardware =
@@ -74,7 +76,7 @@ impl Vm {
         for (index, fd) in (0..).zip(processors) {
             vcpus.push(Arc::new(Vcpu::new(fd, index, hardware.clone())?));
         }
-        Ok(Board { vcpus, hardware, state_layout: StateLayout::of(&self.kvm)? })
+        Ok(Board { vcpus, hardware, state_access })
     }
 
     fn connect(&self, bus: &Bus, console_interrupt: &Signal) -> Result<(), Error> {

@@ -117,7 +117,7 @@ fn run(
             }
         }
         if place == "guest" && !chosen.is_empty() {
-            crate::image::ensure()?;
+            crate::image::ensure(workspace.architecture)?;
             if !host_runs_guests() {
                 let mut lab = Lab::new(workspace);
                 lab.output = output.into();

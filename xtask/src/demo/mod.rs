@@ -49,7 +49,7 @@ pub fn run(workspace: &Workspace, driver: Driver, cases: Option<&str>) -> Result
     workspace.build_programs()?;
     let programs = workspace.release_directory();
     if driver == Driver::Microvm {
-        crate::image::ensure()?;
+        crate::image::ensure(workspace.architecture)?;
         if !host_runs_guests() {
             let mut words = vec![this_program()?.into(), "demo".into(), "--driver=microvm".into()];
             words.extend(["--programs".into(), programs.into()]);

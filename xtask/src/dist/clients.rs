@@ -15,7 +15,11 @@ pub fn pack(workspace: &Workspace, prefix: &Path, output: &Path) -> Result<()> {
     let mut shell = Command::new("sh");
     shell.arg("-eu").arg(workspace.root.join("packaging/clients.sh")).current_dir(&work);
     shell.env("PREFIX", prefix).env("OUTPUT", output).env("VERSION", VERSION).env("TYPESCRIPT", typescript.path());
-    shell.env("PYTHON", sdk::python(workspace)?).env("CLIENT", workspace.root.join("sdk/python")).run()
+    shell
+        .env("ARCHITECTURE", workspace.architecture.name())
+        .env("PYTHON", sdk::python(workspace)?)
+        .env("CLIENT", workspace.root.join("sdk/python"))
+        .run()
 }
 
 /// Installs each as a new user, and runs the README's examples.

@@ -20,6 +20,8 @@ const PROGRAMS: [&str; 2] = ["chock", "chock-escape"];
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    #[command(flatten)]
+    target: crate::cross::Target,
     /// Then unpack each package, and use it as a new user would
     #[arg(long)]
     check: bool,
@@ -31,7 +33,7 @@ pub struct Packages {
 }
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
-    let workspace = Workspace::find()?;
+    let workspace = Workspace::for_architecture(arguments.target.arch)?;
     let packages = build(&workspace)?;
     println!("{}\n{}", packages.tarball.display(), packages.deb.display());
     if arguments.check {
@@ -43,20 +45,23 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
 pub fn build(workspace: &Workspace) -> Result<Packages> {
     packages::ensure(&[Purpose::Dist])?;
     workspace.build_programs()?;
-    let image = crate::image::ensure()?;
+    let image = crate::image::ensure(workspace.architecture)?;
     let output = workspace.target_directory.join("dist");
     if output.exists() {
         fs::remove_dir_all(&output)?;
     }
     fs::create_dir_all(&output)?;
     let work = tempfile::tempdir_in(&output)?;
-    let name = format!("chock-{VERSION}-x86_64-linux");
+    let name = format!("chock-{VERSION}-{}-linux", workspace.architecture);
     let prefix = work.path().join(&name);
     fill(workspace, &image, &prefix)?;
     clients::pack(workspace, &prefix, &output)?;
     notices::offer_source(&image, &output)?;
 
-    let (tarball, deb) = (output.join(format!("{name}.tar.gz")), output.join(format!("chock_{VERSION}_amd64.deb")));
+    let (tarball, deb) = (
+        output.join(format!("{name}.tar.gz")),
+        output.join(format!("chock_{VERSION}_{}.deb", workspace.architecture.debian_name())),
+    );
     let mut tar = Command::new("tar");
     tar.args(["--create", "--gzip", "--sort=name", "--owner=0", "--group=0", "--numeric-owner", "--file"]);
     tar.arg(&tarball).arg(&name).current_dir(&work).run()?;
@@ -79,10 +84,11 @@ fn open_to_all(tree: &Path) -> Result<()> {
 
 fn fill(workspace: &Workspace, image: &Image, prefix: &Path) -> Result<()> {
     let (root, share) = (&workspace.root, prefix.join("share"));
+    let host = Workspace::find()?;
+    host.build_programs()?;
     for name in PROGRAMS {
-        let program = workspace.release_directory().join(name);
-        copy(&program, prefix.join("bin").join(name))?;
-        Command::new(program).arg("write-manuals").arg(&share).run()?;
+        copy(workspace.release_directory().join(name), prefix.join("bin").join(name))?;
+        Command::new(host.release_directory().join(name)).arg("write-manuals").arg(&share).run()?;
     }
     image.package(prefix)?;
     copy(root.join("packaging/apparmor"), share.join("chock/apparmor"))?;
@@ -96,8 +102,11 @@ fn fill(workspace: &Workspace, image: &Image, prefix: &Path) -> Result<()> {
 }
 
 /// The newest version of glibc's symbols that the programs use.
-fn needed_glibc(prefix: &Path) -> Result<String> {
-    let headers = Command::new("objdump").arg("--private-headers").args(files_beneath(&prefix.join("bin"))?).read()?;
+fn needed_glibc(workspace: &Workspace, prefix: &Path) -> Result<String> {
+    let headers = Command::new(workspace.architecture.tool_prefix() + "objdump")
+        .arg("--private-headers")
+        .args(files_beneath(&prefix.join("bin"))?)
+        .read()?;
     let minor = |word: &str| word.strip_prefix("GLIBC_2.")?.split('.').next()?.parse::<u32>().ok();
     Ok(format!("2.{}", headers.split_whitespace().filter_map(minor).max().context("the programs do not use glibc")?))
 }
@@ -117,12 +126,12 @@ fn pack_deb(workspace: &Workspace, prefix: &Path, root: &Path, deb: &Path) -> Re
     let fields = [
         "Package: chock".into(),
         format!("Version: {VERSION}"),
-        "Architecture: amd64".into(),
+        format!("Architecture: {}", workspace.architecture.debian_name()),
         "Maintainer: The Chock project".into(),
         "Section: devel".into(),
         "Priority: optional".into(),
         format!("Installed-Size: {}", bytes.div_ceil(1024)),
-        format!("Depends: libc6 (>= {}), libgcc-s1", needed_glibc(&usr)?),
+        format!("Depends: libc6 (>= {}), libgcc-s1", needed_glibc(workspace, &usr)?),
         "Recommends: git, uidmap".into(),
         "Description: sandbox for coding agents' tool calls".into(),
         " Runs a command on a throwaway copy of a project, on the host's kernel or in a".into(),

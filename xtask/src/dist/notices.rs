@@ -14,7 +14,6 @@ use crate::workspace::Workspace;
 
 const GPL: &str = "/usr/share/common-licenses/GPL-2";
 const LGPL: &str = "/usr/share/common-licenses/LGPL-2.1";
-const TARGET: &str = "x86_64-unknown-linux-gnu";
 const LICENCE_FILES: [&str; 4] = ["COPYING", "COPYRIGHT", "LICEN", "NOTICE"];
 
 #[derive(Deserialize)]
@@ -35,15 +34,16 @@ struct Crate {
 pub fn write(workspace: &Workspace, image: &Image, documents: &Path) -> Result<()> {
     let kernel = documents.join("guest-kernel");
     copy(GPL, kernel.join("COPYING"))?;
-    copy(workspace.root.join("guest/kernel/x86_64.config"), kernel.join("x86_64.config"))?;
+    fs::write(kernel.join("kernel.config"), workspace.architecture.kernel_configuration())?;
     let notice = format!(
         "The guest image, lib/chock/images/*/vmlinux, is Linux {}, which its authors license under\n\
          version 2 of the GNU General Public License, with the system call exception. See COPYING.\n\n\
          Source:  {}\n\
          Kernel:  {}\n\n\
          The hashes are BLAKE3. Whoever distributes this package must offer that source with it. By default it is\n\
-         Debian's linux-source-6.12. Chock does not patch it. It runs `make tinyconfig`, appends x86_64.config, runs\n\
-         `make olddefconfig vmlinux` and strips the debugging sections. `chock image build --source PATH` does it again.\n",
+         Debian's linux-source-6.12. Chock does not patch it. It runs `make tinyconfig`, drops the ERRATUM lines,\n\
+         appends kernel.config, runs `make olddefconfig vmlinux` and strips the debugging sections.\n\
+         `chock image build --source PATH` does it again.\n",
         image.linux_version(),
         image.source(),
         image.id(),
@@ -82,11 +82,28 @@ pub fn offer_source(image: &Image, output: &Path) -> Result<()> {
 /// Each crate that the programs are made from, then each licence text once.
 fn third_party(workspace: &Workspace) -> Result<String> {
     let mut tree = workspace.cargo();
-    tree.args(["tree", "--locked", "--edges", "normal", "--prefix", "none", "--target", TARGET]);
+    tree.args([
+        "tree",
+        "--locked",
+        "--edges",
+        "normal",
+        "--prefix",
+        "none",
+        "--target",
+        &workspace.architecture.rust_target(),
+    ]);
     let tree = tree.args(PROGRAMS.map(|name| format!("--package={name}"))).read()?;
     let used: BTreeSet<_> = tree.lines().map(|line| line.split(' ').take(2).collect::<Vec<_>>().join(" ")).collect();
-    let metadata =
-        workspace.cargo().args(["metadata", "--locked", "--format-version=1", "--filter-platform", TARGET]).read()?;
+    let metadata = workspace
+        .cargo()
+        .args([
+            "metadata",
+            "--locked",
+            "--format-version=1",
+            "--filter-platform",
+            &workspace.architecture.rust_target(),
+        ])
+        .read()?;
     let Metadata { packages } = serde_json::from_str(&metadata).context("parse the output of `cargo metadata`")?;
 
     let (mut list, mut texts) = (String::new(), BTreeMap::<String, BTreeSet<String>>::new());

@@ -57,6 +57,9 @@ pub fn packages(workspace: &Workspace, Packages { tarball, deb }: &Packages) -> 
     Command::new("dpkg-deb").arg("--raw-extract").args([deb, &root]).run()?;
     maintainer_scripts(&root)?;
     let usr = root.join("usr");
+    if workspace.is_foreign() {
+        return in_the_lab(workspace, &[(&usr, NATIVE), (&unpacked, GUEST)]);
+    }
     for prefix in [&unpacked, &usr] {
         eprintln!("--> {}", prefix.display());
         newcomer::run_on_the_host(workspace, prefix, &format!("{NATIVE}; chock-escape {ONE_CASE}; {PACKAGED}"))?;
@@ -100,10 +103,13 @@ pub fn from_git(arguments: &Arguments) -> Result<u8> {
     newcomer::run_on_the_host(&workspace, top.path(), &format!("{NATIVE}; {without_image}; chock-escape"))?;
 
     // The user's cache gets the developer's kernel, which `chock image build` then finds to be of the same source.
-    crate::image::ensure()?.package(&top.path().join("built"))?;
+    crate::image::ensure(workspace.architecture)?.package(&top.path().join("built"))?;
     let source = std::env::var("CHOCK_KERNEL_SOURCE").unwrap_or(chock_image::DEBIAN_SOURCE.into());
     let seed = r#"mkdir ~/.cache; cp -a "$PREFIX/built/lib/chock" ~/.cache; rm ~/.cache/chock/images/current-*"#;
-    ensure!(crate::image::ensure()?.is_built_from(source.as_ref()), "the cached image is not built from {source}");
+    ensure!(
+        crate::image::ensure(workspace.architecture)?.is_built_from(source.as_ref()),
+        "the cached image is not built from {source}"
+    );
     let script =
         format!("{seed}; chock image build --source '{source}'; {GUEST}; chock-escape --driver microvm {ONE_CASE}");
     in_the_lab(&workspace, &[(top.path(), &script)]).map(|()| 0)

@@ -4,15 +4,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
+use chock_image::Architecture;
 use tempfile::NamedTempFile;
 
-use crate::packages;
+use crate::apt::{self, Apt};
 use crate::process::{Run, files_beneath, find_program};
-use crate::workspace::cache_directory;
+use crate::workspace::made_once;
 
-/// Debian 12's names for Linux 6.12 and 6.1. In Debian 13 the second is 6.12.
-const METAPACKAGES: [&str; 2] = ["linux-image-6.12-cloud-amd64", "linux-image-cloud-amd64"];
 /// What it takes to reach the host's files and its serial port, where the kernel has them as modules.
 const BOOT_MODULES: [&str; 3] = ["virtio_pci", "virtio_console", "virtiofs"];
 
@@ -24,11 +23,11 @@ pub enum Series {
 }
 
 impl Series {
-    /// Its version, its directory in the cache, and the variable that names a package file to use for it.
-    fn facts(self) -> (&'static str, &'static str, &'static str) {
+    /// Its version, and the variable that names a package file to use for it.
+    fn facts(self) -> (&'static str, &'static str) {
         match self {
-            Self::Linux6_12 => ("6.12", "lab-kernel-v1", "CHOCK_LAB_KERNEL_DEB"),
-            Self::Linux6_1 => ("6.1", "lab-kernel-6.1-v1", "CHOCK_LAB_OLD_KERNEL_DEB"),
+            Self::Linux6_12 => ("6.12", "CHOCK_LAB_KERNEL_DEB"),
+            Self::Linux6_1 => ("6.1", "CHOCK_LAB_OLD_KERNEL_DEB"),
         }
     }
 }
@@ -40,15 +39,13 @@ pub struct Kernel {
 
 impl Kernel {
     /// The kernel in the cache, downloaded if need be.
-    pub fn get(series: Series) -> Result<Self> {
-        let home = cache_directory()?.join(series.facts().1);
-        if !home.exists() {
-            fetch(series, &home).context("get the lab's kernel")?;
-        }
+    pub fn get(series: Series, architecture: Architecture) -> Result<Self> {
+        let name = format!("lab-kernel-{}-{architecture}", series.facts().0);
+        let home = made_once(&name, |staged| fetch(series, architecture, staged)).context("get the lab's kernel")?;
         Ok(Self { image: home.join("vmlinuz"), modules: home.join("modules") })
     }
 
-    /// The files of these modules, each after those that it depends on.
+    /// The files of these modules, each after those that it depends on. A name that has no file is built in.
     pub fn modules(&self, names: &[&str]) -> Result<Vec<PathBuf>> {
         let mut order = Vec::new();
         names.iter().try_for_each(|name| self.add_module(name, &mut order))?;
@@ -80,7 +77,7 @@ impl Kernel {
 
     fn add_module(&self, name: &str, order: &mut Vec<PathBuf>) -> Result<()> {
         let path = self.modules.join(name.replace('-', "_")).with_extension("ko");
-        if order.contains(&path) {
+        if order.contains(&path) || !path.exists() {
             return Ok(());
         }
         let list = path.with_extension("depends");
@@ -91,18 +88,17 @@ impl Kernel {
     }
 }
 
-fn fetch(series: Series, home: &Path) -> Result<()> {
-    let cache = cache_directory()?;
-    fs::create_dir_all(&cache)?;
-    let work = tempfile::tempdir_in(&cache)?;
-    let package = match std::env::var_os(series.facts().2) {
-        Some(file) => file.into(),
-        None => download(series, work.path())?,
-    };
-    let (tree, staged) = (work.path().join("tree"), work.path().join("staged"));
-    Command::new("dpkg-deb").arg("--extract").args([&package, &tree]).run()?;
+fn fetch(series: Series, architecture: Architecture, staged: &Path) -> Result<()> {
+    let (version, variable) = series.facts();
+    let tree = tempfile::tempdir_in(staged)?;
+    match std::env::var_os(variable) {
+        Some(file) => apt::extract(file.as_ref(), tree.path())?,
+        None => download(version, architecture, tree.path()).with_context(|| {
+            format!("download it, or set {variable} to the package file of Debian's linux-image-{version}.*-cloud")
+        })?,
+    }
     fs::create_dir_all(staged.join("modules"))?;
-    for file in files_beneath(&tree)? {
+    for file in files_beneath(tree.path())? {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
         if name.starts_with("vmlinuz") {
             fs::rename(&file, staged.join("vmlinuz"))?;
@@ -116,8 +112,7 @@ fn fetch(series: Series, home: &Path) -> Result<()> {
             fs::write(path.with_extension("depends"), dependencies(&fs::read(&path)?))?;
         }
     }
-    // Another lab may have been quicker.
-    fs::rename(staged, home).or_else(|error| if home.exists() { Ok(()) } else { Err(error.into()) })
+    Ok(())
 }
 
 /// The `depends` field of a module's `.modinfo` section: names with commas between.
@@ -125,32 +120,10 @@ fn dependencies(module: &[u8]) -> &[u8] {
     module.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(b"depends=")).unwrap_or_default()
 }
 
-fn download(series: Series, directory: &Path) -> Result<PathBuf> {
-    let (version, _, variable) = series.facts();
-    let attempt = || -> Result<PathBuf> {
-        let package =
-            current_package(version).with_context(|| format!("apt knows no Debian cloud kernel {version}"))?;
-        eprintln!("xtask: downloading {package} for the lab; it is not installed");
-        let mut apt = Command::new("apt-get");
-        apt.args(["-qq", "download", &package]).current_dir(directory).run()?;
-        files_beneath(directory)?.pop().context("apt-get downloaded nothing")
-    };
-    let remedy = format!("set {variable} to the package file of Debian's linux-image-{version}.*-cloud-amd64");
-    if find_program("apt-get").is_none() {
-        bail!("there is no apt-get; {remedy}");
-    }
-    attempt()
-        .or_else(|_| {
-            packages::refresh_index();
-            attempt()
-        })
-        .or_else(|error| bail!("{error:#}; {remedy}"))
-}
-
-fn current_package(version: &str) -> Option<String> {
-    METAPACKAGES.iter().find_map(|name| {
-        let output = Command::new("apt-cache").args(["depends", name]).output().ok()?;
-        let text = String::from_utf8(output.stdout).ok()?;
-        text.split_whitespace().find(|word| word.starts_with(&format!("linux-image-{version}."))).map(str::to_owned)
-    })
+fn download(version: &str, architecture: Architecture, tree: &Path) -> Result<()> {
+    let apt = Apt::new(architecture)?;
+    // Debian 12's names for Linux 6.12 and 6.1. In Debian 13 the second is 6.12.
+    let metapackages = ["6.12-cloud", "cloud"].map(|kind| format!("linux-image-{kind}-{}", architecture.debian_name()));
+    let package = metapackages.iter().find_map(|name| apt.dependency(name, &format!("linux-image-{version}.")));
+    apt.unpack(&package.context("apt knows no such kernel")?, tree)
 }

@@ -4,16 +4,18 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, anyhow, bail};
+use chock_image::Architecture;
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::kernel::Kernel;
 use super::message::{self, Job, Report};
 use super::share;
-use crate::process::{Run, Tethered, this_program};
+use crate::process::{Run, Tethered};
 
 const MEMORY: &str = "4G";
 const TIMED_OUT: u8 = 124;
@@ -23,7 +25,7 @@ const LOG_LINES_SHOWN: usize = 60;
 pub enum Engine {
     /// The host's KVM, which passes its virtualisation extensions on, with the module that drives them.
     HostKvm(&'static str),
-    /// QEMU's emulator, which provides AMD-V on any host.
+    /// QEMU's emulator, which provides AMD-V or Arm's EL2 on any host.
     Emulator,
 }
 
@@ -53,8 +55,19 @@ impl Engine {
 /// Whether this user can use a KVM that has hardware behind it.
 pub fn host_runs_guests() -> bool {
     let processor = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    processor.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
+    (Architecture::NATIVE == Architecture::Aarch64
+        || processor.split_whitespace().any(|flag| flag == "vmx" || flag == "svm"))
         && File::options().read(true).write(true).open("/dev/kvm").is_ok()
+}
+
+/// What a machine is made of.
+pub struct Parts {
+    pub architecture: Architecture,
+    pub kernel: Kernel,
+    pub boot_arguments: &'static str,
+    /// xtask, built for the architecture.
+    pub init: PathBuf,
+    pub userland: Option<PathBuf>,
 }
 
 /// A lab that has proved itself and is running its job.
@@ -66,12 +79,13 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn start(engine: Engine, kernel: &Kernel, boot_arguments: &str, mut job: Job) -> Result<Self> {
+    pub fn start(engine: Engine, parts: &Parts, mut job: Job) -> Result<Self> {
         let log = tempfile::tempfile()?;
-        let (server, files) = share::start(&job.output, &log).map_err(|error| with_log(&error, &log))?;
+        let (server, files) =
+            share::start(&job.output, parts.userland.as_deref(), &log).map_err(|error| with_log(&error, &log))?;
         let (port, far_end) = UnixStream::pair()?;
-        let mut qemu = qemu(engine, (kernel, boot_arguments), &files, &far_end, &log)?;
-        let initramfs = kernel.initramfs(&this_program()?)?;
+        let mut qemu = qemu(engine, parts, &files, &far_end, &log)?;
+        let initramfs = parts.kernel.initramfs(&parts.init)?;
         let qemu = qemu.args(initramfs.iter().flat_map(|file| ["-initrd".as_ref(), file.path()])).start()?;
         drop((files, far_end));
         let machine = Self { port, log, _processes: [qemu, server] };
@@ -136,21 +150,22 @@ fn with_log(error: &anyhow::Error, mut log: &File) -> anyhow::Error {
     anyhow!("{error:#}{}", last.map(|line| format!("\n  | {line}")).collect::<String>())
 }
 
-fn qemu(
-    engine: Engine,
-    (kernel, more): (&Kernel, &str),
-    files: &UnixStream,
-    port: &UnixStream,
-    log: &File,
-) -> Result<Command> {
-    let mut qemu = Command::new("qemu-system-x86_64");
+fn qemu(engine: Engine, parts: &Parts, files: &UnixStream, port: &UnixStream, log: &File) -> Result<Command> {
+    let mut qemu = Command::new(format!("qemu-system-{}", parts.architecture));
+    let (board, processor, settings) = match parts.architecture {
+        Architecture::X86_64 => {
+            ("q35,sata=off,smbus=off,i8042=off", "max", "console=ttyS0 tsc=reliable no_timer_check")
+        }
+        // Newer processors authenticate pointers, which the emulator is very slow at.
+        Architecture::Aarch64 => ("virt,virtualization=on,gic-version=3", "cortex-a72", "console=ttyAMA0"),
+    };
     match engine {
         Engine::HostKvm(_) => qemu.args(["-accel", "kvm", "-cpu", "host", "-smp", "2"]),
         // With two, one processor can keep a stale translation of kernel code that the other has patched, as happens
         // whenever a first guest starts, and the kernel panics. Two on one thread hang under a nested guest.
-        Engine::Emulator => qemu.args(["-accel", "tcg", "-cpu", "max", "-smp", "1"]),
+        Engine::Emulator => qemu.args(["-accel", "tcg", "-cpu", processor, "-smp", "1"]),
     };
-    qemu.args(["-machine", "q35,memory-backend=memory,sata=off,smbus=off,i8042=off", "-m", MEMORY]);
+    qemu.args(["-machine", &format!("{board},memory-backend=memory"), "-m", MEMORY]);
     qemu.args(["-object", &format!("memory-backend-memfd,id=memory,size={MEMORY},share=on")]);
     qemu.args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-serial", "stdio"]);
     for (id, socket) in [("files", files), ("port", port)] {
@@ -159,9 +174,9 @@ fn qemu(
     }
     qemu.args(["-device", "vhost-user-fs-pci,chardev=files,tag=host"]);
     qemu.args(["-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=port"]);
-    // The host's tree is the root filesystem from the start, and this very program in it is init.
-    let init = this_program()?;
-    let boot = "console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable no_timer_check cryptomgr.notests";
+    // The host's tree is the root filesystem from the start, and xtask in it is init.
+    let Parts { kernel, boot_arguments: more, init, .. } = parts;
+    let boot = format!("{settings} quiet panic=-1 mitigations=off cryptomgr.notests");
     let root = format!("rootfstype=virtiofs root=host rw init=\"{}\" -- lab-init", init.display());
     qemu.arg("-kernel").arg(&kernel.image).arg("-append").arg(format!("{boot} {more} {root}"));
     qemu.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);

@@ -8,12 +8,13 @@
 //! | Inside | Is |
 //! |---|---|
 //! | `/` | the host's tree over virtio-fs, read-only on both sides; it cannot be id-mapped, so put projects in `/tmp` |
+//! | `/usr`, `/etc`, `/var/lib` | with `--userland`, or for another architecture, those of a Debian release |
 //! | `/tmp`, `/run` | empty tmpfs; the checkout, and any path that is an argument, stay in view |
 //! | `$CHOCK_LAB_OUTPUT` | the one writable host directory: `target/lab`, or `--output` |
 //! | cgroup | the root group of v2, with memory, pids and cpu enabled for its children |
 //! | `/dev/kvm`, `/dev/net/tun` | open to every user |
 //! | modules | those listed below; nothing loads on demand |
-//! | `PATH` | the release programs, then the caller's |
+//! | `PATH` | the release programs, then the caller's, or the userland's |
 //! | `CHOCK_HOME`, `XDG_CACHE_HOME` | writable and temporary; the cache shows the host's guest image to every user |
 //! | `CHOCK_LAB` | `emulated` or `kvm` |
 //! | `CHOCK_TIME_SCALE` | 10 or 2; chock and the tests multiply their deadlines by it |
@@ -26,6 +27,7 @@ mod kernel;
 mod machine;
 mod message;
 pub mod share;
+mod userland;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::env;
@@ -35,12 +37,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use chock_image::Image;
+use chock_image::{Architecture, Image};
 
 use self::kernel::Kernel;
 pub use self::kernel::Series;
 pub use self::machine::host_runs_guests;
-use self::machine::{Engine, Machine};
+use self::machine::{Engine, Machine, Parts};
 use self::message::Job;
 pub use self::message::Program;
 use crate::packages::{self, Purpose};
@@ -57,6 +59,11 @@ const DEFAULT_DEADLINE_SECONDS: u64 = 1800;
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    #[command(flatten)]
+    target: crate::cross::Target,
+    /// Show this Debian release in place of the host's system
+    #[arg(long, value_name = "RELEASE")]
+    userland: Option<String>,
     /// Use the release programs as they are
     #[arg(long)]
     no_build: bool,
@@ -74,12 +81,13 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: Arguments) -> Result<u8> {
-    let workspace = Workspace::find()?;
+    let workspace = Workspace::for_architecture(arguments.target.arch)?;
     if !arguments.no_build {
         workspace.build_programs()?;
     }
     let mut lab = Lab::new(&workspace);
     lab.deadline = Duration::from_secs(arguments.deadline);
+    lab.userland = arguments.userland.or(lab.userland);
     lab.output = arguments.output.unwrap_or(lab.output);
     if arguments.test.is_empty() {
         return lab.run(vec![Program { words: arguments.command, directory: env::current_dir()? }]);
@@ -104,6 +112,8 @@ pub struct Lab<'a> {
     /// For the lab's kernel.
     pub boot_arguments: &'static str,
     pub needs_image: bool,
+    /// A Debian release to show in place of the host's system.
+    pub userland: Option<String>,
     /// Directories for the `PATH`, after the release programs.
     pub more_programs: Vec<PathBuf>,
 }
@@ -119,6 +129,7 @@ impl<'a> Lab<'a> {
             series: Series::default(),
             boot_arguments: "",
             needs_image: true,
+            userland: workspace.is_foreign().then(|| userland::FOREIGN_RELEASE.into()),
             more_programs: Vec::new(),
         }
     }
@@ -130,9 +141,7 @@ impl<'a> Lab<'a> {
         work: impl Fn(Self, usize, usize) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         // First, so that they do not each fetch it.
-        packages::ensure(&[Purpose::Lab])?;
-        Kernel::get(Series::default())?;
-        crate::image::ensure()?;
+        Self::new(workspace).parts()?;
         let (work, labs) = (&work, std::thread::available_parallelism().map_or(1, usize::from).min(MAX_LABS));
         std::thread::scope(|scope| {
             let started: Vec<_> =
@@ -141,17 +150,30 @@ impl<'a> Lab<'a> {
         })
     }
 
+    /// Fetches and builds whatever is missing.
+    fn parts(&self) -> Result<Parts> {
+        let architecture = self.workspace.architecture;
+        let emulator = if architecture == Architecture::X86_64 { Purpose::X86Lab } else { Purpose::ArmLab };
+        packages::ensure(&[Purpose::Lab, emulator])?;
+        if self.needs_image && !self.environment.contains_key(OsStr::new(GUEST_KERNEL)) {
+            crate::image::ensure(architecture)?;
+        }
+        Ok(Parts {
+            architecture,
+            kernel: Kernel::get(self.series, architecture)?,
+            boot_arguments: self.boot_arguments,
+            init: self.workspace.xtask()?,
+            userland: self.userland.as_ref().map(|release| userland::get(release, architecture)).transpose()?,
+        })
+    }
+
     /// Boots once and runs all the programs. The status is that of the first to fail.
     pub fn run(&self, programs: Vec<Program>) -> Result<u8> {
-        packages::ensure(&[Purpose::Lab])?;
-        let kernel = Kernel::get(self.series)?;
-        if self.needs_image && !self.environment.contains_key(OsStr::new(GUEST_KERNEL)) {
-            crate::image::ensure()?;
-        }
+        let parts = self.parts()?;
         let began = Instant::now();
-        let start =
-            |engine| Machine::start(engine, &kernel, self.boot_arguments, self.job(engine, &kernel, &programs)?);
-        let (machine, how) = match Engine::host_kvm().map(start) {
+        let start = |engine| Machine::start(engine, &parts, self.job(engine, &parts.kernel, &programs)?);
+        let host_kvm = if self.workspace.is_foreign() { None } else { Engine::host_kvm() };
+        let (machine, how) = match host_kvm.map(start) {
             Some(Ok(machine)) => (machine, "on the host's KVM"),
             Some(Err(error)) => {
                 eprintln!("lab: {error:#}");
@@ -166,13 +188,14 @@ impl<'a> Lab<'a> {
     fn job(&self, engine: Engine, kernel: &Kernel, programs: &[Program]) -> Result<Job> {
         fs::create_dir_all(&self.output).with_context(|| format!("create {}", self.output.display()))?;
         let output = self.output.canonicalize()?;
-        let path = [vec![self.workspace.release_directory()], self.more_programs.clone(), search_path()].concat();
+        let system = if self.userland.is_some() { userland::PATH.map(PathBuf::from).into() } else { search_path() };
+        let path = [vec![self.workspace.release_directory()], self.more_programs.clone(), system].concat();
         let images = chock_image::cache_directory()?;
 
         let mut environment = self.environment.clone();
         let kind = if engine == Engine::Emulator { "emulated" } else { "kvm" };
         environment.entry("CHOCK_TIME_SCALE".into()).or_insert_with(|| engine.time_scale().to_string().into());
-        if let Ok(image) = Image::open() {
+        if let Ok(image) = Image::open_for(self.workspace.architecture, &images) {
             let inside = Path::new(init::IMAGES).join(image.kernel_path().strip_prefix(&images)?);
             environment.entry(GUEST_KERNEL.into()).or_insert(inside.into());
         }

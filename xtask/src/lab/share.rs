@@ -24,14 +24,15 @@ const VIEW: &CStr = c"/sys";
 pub struct Arguments {
     socket: PathBuf,
     writable: PathBuf,
+    userland: Option<PathBuf>,
 }
 
 /// Starts the server and connects to it. It also ends when that connection does.
-pub fn start(writable: &Path, log: &File) -> Result<(Tethered, UnixStream)> {
+pub fn start(writable: &Path, userland: Option<&Path>, log: &File) -> Result<(Tethered, UnixStream)> {
     let private = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir_in("/tmp")?;
     let socket = private.path().join("share");
     let mut command = as_root(this_program()?);
-    command.arg("lab-share").args([&socket, writable]).stdout(log.try_clone()?).stderr(log.try_clone()?);
+    command.arg("lab-share").args([&socket, writable]).args(userland).stdout(log.try_clone()?).stderr(log.try_clone()?);
     let mut server = command.start()?;
     loop {
         if let Ok(connection) = UnixStream::connect(&socket) {
@@ -48,7 +49,7 @@ pub fn start(writable: &Path, log: &File) -> Result<(Tethered, UnixStream)> {
 pub fn main(arguments: &Arguments) -> Result<u8> {
     let program = VIRTIOFSD.iter().find(|path| Path::new(path).exists()).context("virtiofsd is not installed")?;
     let view = Path::new(VIEW.to_str()?);
-    build_view(view, &arguments.writable).context("make a read-only view of the host's files")?;
+    build_view(view, arguments).context("make a read-only view of the host's files")?;
 
     let listener = UnixListener::bind(&arguments.socket)?;
     // The caller may not be root. Its directory keeps everybody else out.
@@ -69,12 +70,17 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     Err(become_program(&mut server))
 }
 
-fn build_view(view: &Path, writable: &Path) -> Result<()> {
+fn build_view(view: &Path, Arguments { writable, userland, .. }: &Arguments) -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     mount_bind_recursive("/", view)?;
     for kernel_interface in ["dev", "proc", "sys"] {
         unmount(view.join(kernel_interface), UnmountFlags::DETACH)?;
+    }
+    if let Some(userland) = userland {
+        for directory in super::userland::DIRECTORIES {
+            mount_bind(userland.join(directory), view.join(directory))?;
+        }
     }
     crate::sys::make_tree_read_only(VIEW)?;
     Ok(mount_bind(writable, view.join(writable.strip_prefix("/")?))?)

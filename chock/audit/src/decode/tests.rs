@@ -76,7 +76,7 @@ fn a_process_exits_once() {
 }
 
 fn fragment() -> impl Strategy<Value = (u32, u8, u32, u8, Vec<u8>)> {
-    let number = proptest::sample::select(chock_ebpf::syscalls::TRACED).prop_map(|(number, ..)| number);
+    let number = proptest::sample::select(chock_ebpf::syscalls::traced().collect::<Vec<_>>());
     let ending = (number, prop_oneof![any::<i32>(), -40..3, Just(i32::MIN)], any::<u32>(), any::<u64>());
     let ending = ending.prop_map(|(number, result, value, time)| {
         Summary { number, result, value, flags: value, time, ..Summary::default() }.to_bytes().to_vec()

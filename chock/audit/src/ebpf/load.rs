@@ -31,6 +31,13 @@ pub(super) const TRACEPOINT_PROGRAMS: &[(&str, &str)] = &[
     ("exit", "sched_process_exit"),
 ];
 
+fn object() -> &'static [u8] {
+    cfg_select! {
+        target_arch = "x86_64" => aya::include_bytes_aligned!("../../../../chock-ebpf/x86_64.bpf.o"),
+        target_arch = "aarch64" => aya::include_bytes_aligned!("../../../../chock-ebpf/aarch64.bpf.o"),
+    }
+}
+
 pub(super) fn attach_all() -> Result<Ebpf, TracerError> {
     let no_types = |cause| TracerError::NoTypes { path: KERNEL_TYPES, cause };
     let raw_types = std::fs::read(KERNEL_TYPES).map_err(no_types)?;
@@ -39,7 +46,7 @@ pub(super) fn attach_all() -> Result<Ebpf, TracerError> {
 
     let mut ebpf = loader_without_types()?
         .override_global("OFFSETS", offsets.as_slice(), true)
-        .load(aya::include_bytes_aligned!("../../../../chock-ebpf/chock.bpf.o"))
+        .load(object())
         .step("create its maps")?;
 
     let types = attach_points(&types)?;

@@ -18,7 +18,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
 use chock_ebpf::event::{Summary, ending, layer, role};
-use chock_ebpf::syscalls::{Operation, TRACED, shape_of};
+use chock_ebpf::syscalls::{self, Operation, shape_of};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
@@ -31,7 +31,7 @@ pub use sys::read_memory;
 
 /// The system calls that the filter must report.
 pub fn traced() -> impl Iterator<Item = i64> {
-    TRACED.iter().map(|(number, ..)| i64::from(*number))
+    syscalls::traced().map(i64::from)
 }
 
 /// Who has made a system call.

@@ -1,10 +1,10 @@
-//! All that confinement needs to know of the processor's architecture.
+//! All that confinement needs to know of the processor's architecture. Each has a module with the same items.
 //!
-//! Another one is a module with the same items as `x86_64`, and two lines here. The filters' tables name the system calls
-//! of every architecture, so a module's `numbers` gives each call that it lacks a negative number, which a table skips.
+//! The filters' tables name the system calls of every architecture, so a module's `numbers` gives each call that it lacks
+//! a negative number, which a table skips.
 
-#[cfg(target_arch = "x86_64")]
-mod x86_64;
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+mod native;
 
-#[cfg(target_arch = "x86_64")]
-pub use self::x86_64::*;
+pub use self::native::*;

@@ -30,6 +30,10 @@ pub mod numbers {
 pub struct Registers(pub(crate) libc::user_regs_struct);
 
 impl Registers {
+    pub(crate) fn new(raw: libc::user_regs_struct) -> Self {
+        Self(raw)
+    }
+
     /// The system call that the thread is in. It is negative after an interrupt or a fault.
     pub fn number(&self) -> i64 {
         self.0.orig_rax.cast_signed()
@@ -58,5 +62,27 @@ impl Registers {
         registers.rax = number.cast_unsigned();
         registers.rip = registers.rip.wrapping_sub(SYSCALL_BYTES);
         self
+    }
+}
+
+/// At a signal the registers still show the system call that it has cut short, so there is nothing to remember.
+#[derive(Debug, Default)]
+pub struct SyscallHistory {}
+
+impl SyscallHistory {
+    pub const IS_KEPT: bool = false;
+
+    pub fn at_syscall_stop(&mut self, _: Registers) -> Option<Registers> {
+        None
+    }
+
+    pub fn amend(&mut self, _: Registers) {}
+
+    pub fn at_signal(&self, now: Registers) -> Registers {
+        now
+    }
+
+    pub fn missed_call(&self, _: Registers, _: impl FnOnce(u64) -> Option<u32>) -> Option<Registers> {
+        None
     }
 }

@@ -155,11 +155,11 @@ impl Filter {
             .map_err(|error| match error.errno() {
                 Some(libc::EINVAL) => error.remedy(
                     "this kernel lacks SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV, as RHEL 9's does, and without it a signal \
-                     could repeat a system call; use `--driver microvm`, or a newer kernel",
+                     could repeat a system call; use `--trace off`, `--driver microvm` or a newer kernel",
                 ),
                 Some(libc::EBUSY) => error.remedy(
                     "Chock has inherited a seccomp listener, and a process can have only one; on WSL2 set \
-                     `networkingMode=nat` in .wslconfig, or use `--driver microvm`",
+                     `networkingMode=nat` in .wslconfig, or use `--trace off` or `--driver microvm`",
                 ),
                 _ => error,
             })

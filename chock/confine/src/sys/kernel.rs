@@ -45,10 +45,28 @@ pub fn landlock_abi() -> io::Result<u32> {
     u32::try_from(abi).map_err(io::Error::other)
 }
 
+/// Whether a ruleset can keep signals within its domain.
+pub fn landlock_scopes_signals() -> io::Result<bool> {
+    // No rights on files or the network, and the one scope.
+    let attributes: [u64; 3] = [0, 0, 1 << 1];
+    // SAFETY: the kernel reads that many bytes.
+    let made =
+        unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, &raw const attributes, size_of_val(&attributes), 0) };
+    match checked(made) {
+        Ok(ruleset) => {
+            // SAFETY: the descriptor is new, and nothing else has it.
+            unsafe { libc::syscall(libc::SYS_close, ruleset) };
+            Ok(true)
+        }
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
 /// Brings `lo` up in the network namespace that `socket` belongs to.
 pub fn raise_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
     let mut name = [0; libc::IFNAMSIZ];
-    name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
+    name[..2].copy_from_slice(&b"lo".map(|byte| libc::c_char::from_ne_bytes([byte])));
     let mut request = libc::ifreq { ifr_name: name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_slave: [0; 16] } };
     request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_LOOPBACK).try_into().map_err(io::Error::other)?;
     // SAFETY: SIOCSIFFLAGS reads one `ifreq`, which outlives the call.

@@ -10,7 +10,7 @@ mod seccomp;
 
 use std::io;
 
-pub(crate) use kernel::{allow_devices, landlock_abi, raise_loopback, set_mount_attributes};
+pub(crate) use kernel::{allow_devices, landlock_abi, landlock_scopes_signals, raise_loopback, set_mount_attributes};
 pub use kernel::{ask_file_server, reseed_kernel};
 pub use names::{is_static, use_built_in_name_services};
 pub(crate) use process::clone;

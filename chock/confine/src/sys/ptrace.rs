@@ -138,7 +138,7 @@ impl Tracee {
         // SAFETY: a `user_regs_struct` is all integers.
         let mut registers = unsafe { std::mem::zeroed() };
         self.transfer_registers(libc::PTRACE_GETREGSET, &mut registers)?;
-        Ok(Registers(registers))
+        Ok(Registers::new(registers))
     }
 
     pub fn set_registers(self, registers: &Registers) -> io::Result<()> {

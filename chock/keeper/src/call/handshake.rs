@@ -26,7 +26,7 @@ pub struct Place {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    /// Every layer is on. The filter's listener comes with this, and the command waits for its request.
+    /// Every layer is on. The filter's listener, if it has one, comes with this, and the command waits for its request.
     Confined(Place),
     Failed(Failure),
     /// The command has ended. A PID 1 of its own has by now killed so many other processes.
@@ -58,7 +58,8 @@ pub fn send(socket: &OwnedFd, report: &Report) -> io::Result<()> {
 }
 
 /// Sends [`Report::Confined`], which no filter may hold up.
-pub fn hand_over(socket: &OwnedFd, place: Place, listener: Listener, profile: &Profile) -> io::Result<()> {
+pub fn hand_over(socket: &OwnedFd, place: Place, listener: Option<Listener>, profile: &Profile) -> io::Result<()> {
+    let Some(listener) = listener else { return send(socket, &Report::Confined(place)) };
     let report = postcard::to_stdvec(&Report::Confined(place)).map_err(io::Error::other)?;
     profile.hand_over(listener, socket.as_fd(), &report)
 }

@@ -37,6 +37,9 @@ const FULL_BELOW_BYTES: u64 = 1 << 20;
 /// Ctrl-C and Ctrl-\, with the signals that a terminal makes of them.
 const SIGNAL_KEYS: [(u8, i32); 2] = [(0x03, libc::SIGINT), (0x1c, libc::SIGQUIT)];
 
+/// How often the keeper looks for the end of a call's jobs, where no listener tells it.
+const JOB_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
 /// The parts of the keeper that a call works with.
 pub struct Services<'a, 'keeper> {
     pub context: &'a CallContext<'keeper>,
@@ -66,7 +69,7 @@ pub struct Call {
     pids_hits: u64,
     /// Whether a process was killed at the watched limit on memory while the call ran.
     pub hit_memory: bool,
-    /// Readable at the call's time limit.
+    /// Readable at the call's time limit, and later when it is time to look for its jobs.
     pub timer: Option<OwnedFd>,
     killed_at: Option<Limit>,
 }
@@ -178,7 +181,9 @@ impl Call {
 
     pub fn kill_at(&mut self, limit: Limit) {
         self.killed_at.get_or_insert(limit);
-        self.timer = None;
+        if !self.has_only_jobs() {
+            self.timer = None;
+        }
         self.kill();
     }
 
@@ -189,13 +194,14 @@ impl Call {
             Watch::Output(stream) if self.has_only_jobs() => self.stdio.discard_output(stream),
             Watch::Output(stream) => _ = self.stdio.read_output(self.id, stream, keeper.control)?,
             Watch::Filter => self.answer_filter(keeper)?,
-            Watch::Timer => self.kill_at(Limit::Time),
-            Watch::FilterUnused if self.has_only_jobs() => {
+            Watch::Timer if !self.has_only_jobs() => self.kill_at(Limit::Time),
+            Watch::Timer if self.has_jobs() => self.timer = timer(Some(JOB_CHECK_INTERVAL))?,
+            Watch::Timer | Watch::FilterUnused if self.has_only_jobs() => {
                 keeper.trace.catch_up(keeper.control)?;
                 keeper.control.send(&FromKeeper::JobsEnded(self.id))?;
                 return Ok(ControlFlow::Break(()));
             }
-            Watch::FilterUnused => self.filter_in_use = false,
+            Watch::Timer | Watch::FilterUnused => self.filter_in_use = false,
             Watch::Handshake => return self.hear(keeper),
         }
         Ok(ControlFlow::Continue(()))
@@ -208,10 +214,10 @@ impl Call {
             None
         });
         match report {
-            Some((Report::Confined(place), Some(listener))) => self.begin(place, listener.into(), keeper)?,
-            Some((Report::Confined(_), None)) => {
+            Some((Report::Confined(_), None)) if keeper.context.profile.needs_listener => {
                 self.refuse(&Error::new(Layer::Seccomp, "take over a call's filter", "it sent no listener"));
             }
+            Some((Report::Confined(place), listener)) => self.begin(place, listener.map(Listener::from), keeper)?,
             Some((Report::Failed(failure), _)) => self.how = Some(How::Refused(failure)),
             Some((Report::Ended { how, killed_processes }, _)) => {
                 let flow = self.finish(how, killed_processes, keeper)?;
@@ -245,9 +251,11 @@ impl Call {
     }
 
     /// For a command that is under every layer: has it watched, then tells it what to run.
-    fn begin(&mut self, place: Place, listener: Listener, keeper: &mut Services<'_, '_>) -> Result<()> {
-        listener.wake_in_turn();
-        (self.listener, self.filter_in_use, self.place) = (Some(listener), true, Some(place));
+    fn begin(&mut self, place: Place, listener: Option<Listener>, keeper: &mut Services<'_, '_>) -> Result<()> {
+        if let Some(listener) = &listener {
+            listener.wake_in_turn();
+        }
+        (self.listener, self.filter_in_use, self.place) = (listener, true, Some(place));
         self.signals.pid_namespace = place.pid_namespace;
         match self.parent {
             Parent::Own(_) => keeper.trace.watch(self.id, place.pid_namespace)?,
@@ -316,7 +324,8 @@ impl Call {
 
     /// Whether any process is still under the call's filter. The kernel hangs the listener up after the last one.
     fn has_jobs(&self) -> bool {
-        let (Parent::Shared(..), Some(listener)) = (&self.parent, &self.listener) else { return false };
+        let Parent::Shared(..) = self.parent else { return false };
+        let Some(listener) = &self.listener else { return self.mark().is_some_and(processes::is_any_marked) };
         let mut polled = [PollFd::new(listener, PollFlags::empty())];
         poll(&mut polled, Some(&Timespec::default())) == Ok(0)
     }
@@ -345,6 +354,7 @@ impl Call {
             killed_processes,
             has_jobs,
             wanted_namespace: self.wanted_namespace,
+            lacked_listener: self.place.is_some() && self.listener.is_none(),
             killed_at: self.killed_at,
             hit_memory: self.hit_memory || context.cgroup.hits(Controller::Memory) > self.memory_hits,
             hit_pids: context.cgroup.hits(Controller::Pids) > self.pids_hits,
@@ -354,7 +364,8 @@ impl Call {
         if !has_jobs {
             return Ok(ControlFlow::Break(()));
         }
-        (self.handshake, self.timer, self.filter_in_use) = (None, None, true);
+        let check = timer(self.listener.is_none().then_some(JOB_CHECK_INTERVAL))?;
+        (self.handshake, self.timer, self.filter_in_use) = (None, check, true);
         self.stdio.keep_open_for_jobs();
         Ok(ControlFlow::Continue(()))
     }

@@ -16,6 +16,7 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use chock_confine::arch::SyscallHistory;
 use chock_confine::proc_files::PROC;
 use chock_confine::process::Child;
 use chock_confine::seccomp::Notification;
@@ -126,6 +127,10 @@ impl Restarter {
                     && installs_interrupting_handler(thread, held)
                 {
                     self.attach(thread);
+                    if SyscallHistory::IS_KEPT {
+                        // Its system calls are seen only from its first stop on. This one waits for nothing else.
+                        _ = Tracee(thread).interrupt();
+                    }
                 }
             }
             libc::SYS_timer_create => self.expect_timer(call, thread, arguments[1]),

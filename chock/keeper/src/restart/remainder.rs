@@ -71,13 +71,17 @@ impl Wait {
 }
 
 impl Step {
+    pub fn again(registers: &Registers) -> Self {
+        Self { number: registers.number(), arguments: registers.arguments(), length: None }
+    }
+
     /// The same wait again. A time-out in the thread's memory stays as it is.
     pub fn wait(registers: &Registers, left: Duration) -> Self {
-        let (number, mut arguments) = (registers.number(), registers.arguments());
-        if takes_milliseconds(number) {
-            arguments[3] = u64::try_from(left.as_micros().div_ceil(1000)).unwrap_or(arguments[3]);
+        let mut step = Self::again(registers);
+        if takes_milliseconds(step.number) {
+            step.arguments[3] = u64::try_from(left.as_micros().div_ceil(1000)).unwrap_or(step.arguments[3]);
         }
-        Self { number, arguments, length: None }
+        step
     }
 }
 

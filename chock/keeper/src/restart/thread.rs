@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Instant;
 
-use chock_confine::arch::numbers;
+use chock_confine::arch::{SyscallHistory, numbers};
 use chock_confine::sys::ptrace::{Registers, SignalInfo, Stop, Tracee};
 
 use super::remainder::{Step, Wait, rest_of_transfer};
@@ -13,8 +13,6 @@ use super::signals::{Disposition, as_int, disposition};
 /// Fail with `EINTR` after a handler that lacks `SA_RESTART`, and else restart.
 const RESTART_IF_ASKED: i64 = -512;
 pub const RESTART_ALWAYS: i32 = 513;
-/// Fail with `EINTR` after any handler, and else restart.
-const RESTART_IF_NO_HANDLER: i64 = -514;
 
 const ALL_SIGNALS: u64 = u64::MAX;
 
@@ -22,17 +20,21 @@ const ALL_SIGNALS: u64 = u64::MAX;
 enum Activity {
     #[default]
     Running,
+    /// A signal has cut short a system call that the keeper did not see begin. The signal is held here until the thread
+    /// has entered the call again.
+    Reentering { held: SignalInfo },
     /// It makes an interrupted system call again, to find out whether the call itself would wait. Meanwhile its signal
     /// is held here, and the others are blocked.
     Retrying { held: SignalInfo, mask: u64, has_entered: bool, was_let_through: bool },
     /// It does the rest of a system call that an ignored signal has cut short, in a first step and then those in `rest`.
     /// Its signals are blocked until each step has entered the kernel.
-    Finishing { original: Registers, mask: Option<u64>, step: Step, rest: Vec<Step> },
+    Finishing { original: Box<Registers>, mask: Option<u64>, step: Step, rest: Vec<Step> },
 }
 
 #[derive(Debug, Default)]
 pub struct Thread {
     activity: Activity,
+    history: SyscallHistory,
     /// The number and arguments of the last system call that the keeper let through.
     last_call: Option<(i64, [u64; 6])>,
     /// A retry has shown that the system call itself was interrupted.
@@ -56,6 +58,11 @@ fn is_held(registers: &Registers) -> bool {
     let is_plain_send = registers.number() == numbers::SYS_sendto && as_int(registers.arguments()[5]) == 0;
     !is_plain_send
         && chock_audit::syscall::traced().chain(super::own_calls()).any(|number| number == registers.number())
+}
+
+fn read_word(tracee: Tracee, address: u64) -> Option<u32> {
+    let mut word = [0; 4];
+    chock_audit::syscall::read_memory(tracee.0, address, &mut word).ok().map(|_| u32::from_ne_bytes(word))
 }
 
 impl Thread {
@@ -89,7 +96,7 @@ impl Thread {
             tracee.interrupt()?;
         }
         match self.activity {
-            Activity::Running => tracee.resume(signal)?,
+            Activity::Running if !SyscallHistory::IS_KEPT => tracee.resume(signal)?,
             _ => tracee.resume_until_syscall(signal)?,
         }
         Ok(true)
@@ -98,7 +105,12 @@ impl Thread {
     /// Returns the signal to deliver now, or 0.
     fn on_signal(&mut self, tracee: Tracee, signal: i32) -> io::Result<i32> {
         self.restore_details(tracee, signal)?;
-        let registers = tracee.registers()?;
+        let registers = self.history.at_signal(tracee.registers()?);
+        if self.history.missed_call(registers, |address| read_word(tracee, address)).is_some_and(|call| is_held(&call))
+        {
+            self.activity = Activity::Reentering { held: tracee.signal_info()? };
+            return Ok(0);
+        }
         if registers.result() == RESTART_IF_ASKED && is_held(&registers) {
             return self.on_interrupted_call(tracee, signal, registers);
         }
@@ -109,8 +121,8 @@ impl Thread {
             && is_ignored()
         {
             let Some(timeout) = wait.timeout else {
-                tracee.set_registers(&registers.with_result(RESTART_IF_NO_HANDLER))?;
-                return Ok(signal);
+                self.begin_step(tracee, registers, Step::again(&registers), Vec::new())?;
+                return Ok(0);
             };
             // Nobody saw the wait begin, so its time counts from the first signal. A time-out may come late, but never early.
             self.deadline = deadline.or_else(|| Instant::now().checked_add(timeout));
@@ -134,7 +146,8 @@ impl Thread {
     }
 
     fn begin_step(&mut self, tracee: Tracee, original: Registers, step: Step, rest: Vec<Step>) -> io::Result<()> {
-        self.activity = Activity::Finishing { original, mask: Some(tracee.blocked_signals()?), step, rest };
+        self.activity =
+            Activity::Finishing { original: original.into(), mask: Some(tracee.blocked_signals()?), step, rest };
         tracee.set_blocked_signals(ALL_SIGNALS)?;
         tracee.set_registers(&original.repeating(step.number, step.arguments))
     }
@@ -145,23 +158,36 @@ impl Thread {
             if result != -i64::from(libc::EINTR) {
                 self.deadline = None;
             }
-            return tracee.set_registers(&original.with_result(result));
+            return self.leave_with(tracee, original.with_result(result));
         };
         let so_far = original.with_result(original.result().saturating_add(result.max(0)));
         match rest.pop() {
             Some(next) if u64::try_from(result) == Ok(length) => self.begin_step(tracee, so_far, next, rest),
-            _ => tracee.set_registers(&so_far),
+            _ => self.leave_with(tracee, so_far),
         }
+    }
+
+    fn leave_with(&mut self, tracee: Tracee, registers: Registers) -> io::Result<()> {
+        self.history.amend(registers);
+        tracee.set_registers(&registers)
+    }
+
+    /// Whether an interrupted system call can only have been waiting for the keeper. If so it is set to restart, and to
+    /// the program the signal came just before the call.
+    fn restart_if_only_held(&mut self, tracee: Tracee, registers: Registers) -> io::Result<bool> {
+        // With no last call, the keeper has attached since, perhaps while this one was waiting.
+        let may_have_run = self.last_call.is_none_or(|last| last == (registers.number(), registers.arguments()));
+        if may_have_run && may_wait(registers.number()) {
+            return Ok(false);
+        }
+        self.leave_with(tracee, registers.with_result(-i64::from(RESTART_ALWAYS)))?;
+        Ok(true)
     }
 
     /// The signal came either while the filter held the system call, or while the call itself waited. The registers are
     /// the same in both cases, but only in the second may the call fail.
     fn on_interrupted_call(&mut self, tracee: Tracee, signal: i32, registers: Registers) -> io::Result<i32> {
-        // With no last call, the keeper has attached since, perhaps while this one was waiting.
-        let may_have_run = self.last_call.is_none_or(|last| last == (registers.number(), registers.arguments()));
-        if !may_have_run || !may_wait(registers.number()) {
-            // To the program, the signal came just before the call.
-            tracee.set_registers(&registers.with_result(-i64::from(RESTART_ALWAYS)))?;
+        if self.restart_if_only_held(tracee, registers)? {
             return Ok(signal);
         }
         if disposition(tracee.0, signal) != Disposition::Caught || std::mem::take(&mut self.is_truly_interrupted) {
@@ -176,8 +202,18 @@ impl Thread {
 
     /// Returns the signal to send now, or 0.
     fn on_syscall_stop(&mut self, tracee: Tracee) -> io::Result<i32> {
+        let left = self.history.at_syscall_stop(tracee.registers()?);
         match std::mem::take(&mut self.activity) {
-            Activity::Running => {}
+            Activity::Running => {
+                // Where the kernel has forgotten the call by the time of the signal, this is the last chance to restart it.
+                if let Some(call) = left.filter(|call| call.result() == RESTART_IF_ASKED && is_held(call)) {
+                    self.restart_if_only_held(tracee, call)?;
+                }
+            }
+            Activity::Reentering { held } => {
+                self.resent = Some(held);
+                return Ok(held.signal());
+            }
             Activity::Retrying { held, mask, has_entered: false, was_let_through } => {
                 self.activity = Activity::Retrying { held, mask, has_entered: true, was_let_through };
             }
@@ -191,7 +227,7 @@ impl Thread {
                 self.activity = Activity::Finishing { original, mask: None, step, rest };
                 tracee.set_blocked_signals(mask)?;
             }
-            Activity::Finishing { original, mask: None, step, rest } => self.end_step(tracee, original, step, rest)?,
+            Activity::Finishing { original, mask: None, step, rest } => self.end_step(tracee, *original, step, rest)?,
         }
         Ok(0)
     }

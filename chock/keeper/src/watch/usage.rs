@@ -80,7 +80,8 @@ impl Scan {
     ) -> rustix::io::Result<()> {
         let status = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
         let (bytes, is_directory) = (bytes_in_use(&status), FileType::from_raw_mode(status.st_mode).is_dir());
-        let names = if is_directory { 1 } else { status.st_nlink.max(1) };
+        #[cfg_attr(target_arch = "x86_64", expect(clippy::useless_conversion, reason = "it has 32 bits on Arm"))]
+        let names = if is_directory { 1 } else { u64::from(status.st_nlink).max(1) };
         self.total = self.total.saturating_add((bytes / names).max(LEAST_ENTRY_BYTES));
         if !is_directory {
             if bytes >= LARGE_FILE_BYTES {

@@ -42,6 +42,14 @@ impl Host {
             format!("user namespaces are turned off; {}", set("user.max_user_namespaces=16384"))
         } else if self.unprivileged_clone_off {
             format!("only root may create them; {}", set("kernel.unprivileged_userns_clone=1"))
+        } else if self.in_container && self.apparmor_restricts {
+            format!(
+                "the host's AppArmor gives them to no unconfined program, so the container needs a profile. On the host, put \
+                 this in /etc/apparmor.d/chock-container:\n  abi <abi/4.0>,\n  profile chock-container flags=(unconfined) \
+                 {{ userns, }}\nand load it with `sudo apparmor_parser -r`. Then start the container as below, but with \
+                 `--security-opt apparmor=chock-container`, or the `appArmorProfile` \
+                 `{{type: Localhost, localhostProfile: chock-container}}`\n{DOCKER}"
+            )
         } else if self.in_container {
             format!("this container's restrictions forbid them. Start it with\n{DOCKER}")
         } else if self.apparmor_restricts {
@@ -79,7 +87,10 @@ mod tests {
                 Host { apparmor_restricts: true, ..host() },
                 "profile chock \"/opt/chock\" flags=(unconfined) { userns, }",
             ),
-            (Host { apparmor_restricts: true, in_container: true, ..host() }, "--security-opt apparmor=unconfined"),
+            (
+                Host { apparmor_restricts: true, in_container: true, ..host() },
+                "--security-opt apparmor=chock-container",
+            ),
             (Host { unprivileged_clone_off: true, ..host() }, "kernel.unprivileged_userns_clone=1"),
             (Host { none_allowed: true, in_container: true, ..host() }, "user.max_user_namespaces"),
             (Host { has_filter: true, ..host() }, "RestrictNamespaces"),

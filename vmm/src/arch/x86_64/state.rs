@@ -35,11 +35,11 @@ pub(crate) struct State {
 }
 
 /// Which registers this host's KVM has. It is asked before the monitor's filter would refuse that.
-pub(crate) struct StateLayout {
+pub(crate) struct StateAccess {
     msrs: Vec<u32>,
 }
 
-impl StateLayout {
+impl StateAccess {
     pub fn of(kvm: &Kvm) -> Result<Self, Error> {
         Ok(Self { msrs: saved_msrs(kvm)? })
     }
@@ -47,8 +47,8 @@ impl StateLayout {
 
 impl State {
     /// No vCPU may be running.
-    pub fn read(layout: &StateLayout, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<Self, Error> {
-        let vcpus = vcpus.iter().map(|fd| Registers::read(fd, &layout.msrs)).collect::<Result<_, _>>()?;
+    pub fn read(access: &StateAccess, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<Self, Error> {
+        let vcpus = vcpus.iter().map(|fd| Registers::read(fd, &access.msrs)).collect::<Result<_, _>>()?;
         let mut chips = CHIPS.map(|chip_id| kvm_irqchip { chip_id, ..kvm_irqchip::default() });
         for chip in &mut chips {
             vm.get_irqchip(chip).doing("read the interrupt controller")?;
@@ -57,7 +57,7 @@ impl State {
     }
 
     /// For a new machine. The guest's clocks go on from where they were.
-    pub fn write(self, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<(), Error> {
+    pub fn write(self, _: &StateAccess, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<(), Error> {
         if self.vcpus.len() != vcpus.len() {
             return Err(Error::Saved(format!("it has {} vCPUs", self.vcpus.len())));
         }

@@ -36,7 +36,7 @@ pub(crate) fn start_at(fd: &VcpuFd, entry: GuestAddress) -> Result<(), Error> {
     Ok(enter_long_mode(fd, entry).doing("set the boot processor's registers")?)
 }
 
-/// Says whether the guest goes on or has stopped. `None` for an exit that this architecture does not make.
+/// Says whether the guest goes on or has stopped. `None` for an exit that is not particular to this architecture.
 pub(crate) fn handle_exit(exit: &mut VcpuExit<'_>, bus: &Bus) -> Option<ControlFlow<Stop>> {
     match exit {
         VcpuExit::IoOut(KEYBOARD_COMMAND_PORT, [PULSE_RESET]) => return Some(ControlFlow::Break(Stop::Reboot)),
