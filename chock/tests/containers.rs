@@ -158,6 +158,13 @@ fn a_host_that_gives_no_listener_is_named(scene: &Scene) -> Result<()> {
     Ok(())
 }
 
+/// Chock's question about the scope is the only ruleset whose size has that bit.
+fn a_landlock_without_the_signal_scope_is_not_claimed(scene: &Scene) -> Result<()> {
+    scene.script(r#"chock run -- true; says '"abi":6' chock log --json"#)?;
+    let script = r#"chock run -- true; says '"abi":5' chock log --json; says '"scopes":[]' chock log --json"#;
+    script_under(scene, &refusing(libc::SYS_landlock_create_ruleset, 1, 8_u32, libc::EINVAL), script)
+}
+
 fn a_filesystem_that_cannot_swap_names_restores_and_forks(scene: &Scene) -> Result<()> {
     let script = r#"others=child; chock start box
         chock exec box -- touch first; chock checkpoint box one; chock exec box -- touch second
@@ -179,7 +186,7 @@ fn a_sandbox_of_another_architecture_is_refused_but_its_changes_apply(scene: &Sc
     let script = r#"chock start box; chock exec box -- touch made; chock checkpoint box one; chock stop box
         sed -i "s/\"$(uname -m)\"/\"riscv64\"/" $(find "$CHOCK_HOME" -name sandbox.json)
         for command in 'start box' 'restore box one' 'fork box child'; do says 'saved on riscv64' chock $command; done
-        chock log box --verify; chock apply box; test -e made"#;
+        chock verify box; chock apply box; test -e made"#;
     scene.script(script).map(drop)
 }
 
@@ -222,6 +229,12 @@ fn main() -> ExitCode {
             "a_sandbox_of_another_architecture_is_refused_but_its_changes_apply",
             &[],
             a_sandbox_of_another_architecture_is_refused_but_its_changes_apply,
+        ),
+        on(
+            &[Rig::Lab],
+            "a_landlock_without_the_signal_scope_is_not_claimed",
+            &[BWRAP],
+            a_landlock_without_the_signal_scope_is_not_claimed,
         ),
         on(root, "real_root_needs_sys_admin", &[BWRAP, Need::Root], real_root_needs_sys_admin),
         on(root, "root_with_no_other_id_is_told_so", &[BWRAP, Need::Root], root_with_no_other_id_is_told_so),

@@ -30,7 +30,7 @@ const PLAIN: Host =
 const REAL_BUILD: &str = r#"cp "$PREFIX"/blake3/* .; git init -q
     chock run -- sh -ec 'cc -O1 -o example example.c blake3.c blake3_dispatch.c blake3_portable.c \
         -DBLAKE3_NO_SSE2 -DBLAKE3_NO_SSE41 -DBLAKE3_NO_AVX2 -DBLAKE3_NO_AVX512 -DBLAKE3_USE_NEON=0; ./example </dev/null >hash'
-    chock log --verify; chock apply; grep ^af1349b9f5f9a1a6a0404dea36dcc949 hash"#;
+    chock verify; chock apply; grep ^af1349b9f5f9a1a6a0404dea36dcc949 hash"#;
 
 /// A share of the processor takes a cgroup, so it is refused until systemd gives one.
 const DELEGATION: &str = r#"export XDG_RUNTIME_DIR=/run/user/$(id -u)

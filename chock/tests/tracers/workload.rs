@@ -32,28 +32,27 @@ fn int(number: impl Into<i64>) -> Argument {
 const HERE: Argument = Number(AT_FDCWD as i64);
 
 /// Where the architecture lacks an old system call, the one that libc makes in its place.
-#[expect(non_upper_case_globals, reason = "libc's names")]
 fn as_offered(number: c_long, registers @ [a, b, c, ..]: [i64; 6]) -> (c_long, [i64; 6]) {
     let here = AT_FDCWD.into();
     let at = [here, a, b, c, 0, 0];
-    match number {
-        0.. => (number, registers),
-        SYS_open => (SYS_openat, at),
-        SYS_creat => (SYS_openat, [here, a, (O_WRONLY | O_CREAT | O_TRUNC).into(), b, 0, 0]),
-        SYS_mknod => (SYS_mknodat, at),
-        SYS_unlink => (SYS_unlinkat, at),
-        SYS_rmdir => (SYS_unlinkat, [here, a, AT_REMOVEDIR.into(), 0, 0, 0]),
-        SYS_rename => (SYS_renameat, [here, a, here, b, 0, 0]),
-        SYS_link => (SYS_linkat, [here, a, here, b, 0, 0]),
-        SYS_symlink => (SYS_symlinkat, [a, here, b, 0, 0, 0]),
-        SYS_mkdir => (SYS_mkdirat, at),
-        SYS_chmod => (SYS_fchmodat, at),
-        SYS_stat => (SYS_newfstatat, at),
-        SYS_access => (SYS_faccessat, at),
-        SYS_readlink => (SYS_readlinkat, at),
-        SYS_chown => (SYS_fchownat, at),
-        _ => panic!("nothing stands in for system call {number}"),
-    }
+    let stand_ins = [
+        (SYS_open, SYS_openat, at),
+        (SYS_creat, SYS_openat, [here, a, (O_WRONLY | O_CREAT | O_TRUNC).into(), b, 0, 0]),
+        (SYS_mknod, SYS_mknodat, at),
+        (SYS_unlink, SYS_unlinkat, at),
+        (SYS_rmdir, SYS_unlinkat, [here, a, AT_REMOVEDIR.into(), 0, 0, 0]),
+        (SYS_rename, SYS_renameat, [here, a, here, b, 0, 0]),
+        (SYS_link, SYS_linkat, [here, a, here, b, 0, 0]),
+        (SYS_symlink, SYS_symlinkat, [a, here, b, 0, 0, 0]),
+        (SYS_mkdir, SYS_mkdirat, at),
+        (SYS_chmod, SYS_fchmodat, at),
+        (SYS_stat, SYS_newfstatat, at),
+        (SYS_access, SYS_faccessat, at),
+        (SYS_readlink, SYS_readlinkat, at),
+        (SYS_chown, SYS_fchownat, at),
+    ];
+    let stand_in = stand_ins.into_iter().find(|(old, ..)| number < 0 && number == *old);
+    stand_in.map_or((number, registers), |(_, new, registers)| (new, registers))
 }
 
 fn raw(number: c_long, arguments: &[Argument]) -> Result<i64, i32> {

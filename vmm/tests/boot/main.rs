@@ -27,6 +27,7 @@ fn main() -> Result<ExitCode> {
         boot("every_device_works", every_device_works),
         boot("two_vcpus_and_high_memory_then_power_off", two_vcpus_and_high_memory_then_power_off),
         boot("a_panic_ends_the_run", a_panic_ends_the_run),
+        #[cfg(target_arch = "x86_64")]
         boot("a_triple_fault_ends_the_run", a_triple_fault_ends_the_run),
         boot("closing_the_link_ends_the_run", closing_the_link_ends_the_run),
         boot("a_bad_machine_is_refused", a_bad_machine_is_refused),
@@ -115,8 +116,13 @@ fn two_vcpus_and_high_memory_then_power_off() -> Result<()> {
     let script = r#"
         same "$(nproc)" 2
         same "$(cat /sys/devices/system/cpu/cpu1/topology/core_siblings_list)" 0-1
-        grep -q '^100000000-107ffffff : System RAM' /proc/iomem
-        fails grep -qw -e vmx -e svm /proc/cpuinfo
+        grep -q -e '-107ffffff : System RAM' /proc/iomem
+        same "$(ls /sys/bus/event_source/devices | grep -e ^cpu -e ^arm)" ""
+        if [ "$(uname -m)" = x86_64 ]; then
+            fails grep -qw -e vmx -e svm /proc/cpuinfo
+            grep -q '^model name.*[A-Z][A-Z]' /proc/cpuinfo
+            same "$(cat /sys/devices/system/clocksource/clocksource0/current_clocksource)" kvm-clock
+        fi
         mount -t virtiofs chock /host
         same "$(taskset 2 cat /host/1)" "a single file"
         poweroff -f"#;
@@ -129,6 +135,7 @@ fn a_panic_ends_the_run() -> Result<()> {
     Ok(())
 }
 
+#[cfg(target_arch = "x86_64")]
 fn a_triple_fault_ends_the_run() -> Result<()> {
     let rig = Rig::new()?;
     fs::remove_file(rig.path("kernel"))?;
@@ -137,6 +144,7 @@ fn a_triple_fault_ends_the_run() -> Result<()> {
 }
 
 /// An ELF file with one segment, at 16 MiB.
+#[cfg(target_arch = "x86_64")]
 fn kernel_of_one_invalid_instruction() -> Vec<u8> {
     const UD2: [u8; 2] = [0x0f, 0x0b];
     let start = 16 << 20;

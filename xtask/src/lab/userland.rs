@@ -15,7 +15,7 @@ pub const PATH: [&str; 2] = ["/usr/sbin", "/usr/bin"];
 /// For another architecture: the release whose C library the programs are built with.
 pub const FOREIGN_RELEASE: &str = "bookworm";
 
-const PACKAGES: &str = "base-files,base-passwd,bash,busybox,ca-certificates,coreutils,curl,dash,diffutils,direnv,\
+const PACKAGES: &str = "base-files,base-passwd,bash,busybox-static,ca-certificates,coreutils,curl,dash,diffutils,direnv,\
     e2fsprogs,findutils,gcc,git,git-lfs,grep,gzip,iproute2,libc-bin,libc6-dev,make,mawk,mount,nodejs,openssl,perl,\
     pre-commit,procps,python3,sed,strace,tar,uidmap,util-linux";
 
