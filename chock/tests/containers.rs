@@ -176,7 +176,8 @@ fn a_filesystem_that_cannot_swap_names_restores_and_forks(scene: &Scene) -> Resu
 }
 
 fn without_attributes_on_tmpfs_a_cache_changes_on_the_disk(scene: &Scene) -> Result<()> {
-    let script = r#"mkdir -p ~/.cargo/registry/old; touch ~/.cargo/registry/old/file
+    let script = r#"mkdir -p ~/.cargo/bin ~/.cargo/registry/old; cp /bin/true ~/.cargo/bin/cargo; PATH=~/.cargo/bin:$PATH
+        touch ~/.cargo/registry/old/file
         chock run -- sh -ec 'touch change; cd ~/.cargo/registry; rm -r old; mkdir old; touch old/remade'
         find "$CHOCK_HOME" -name remade | grep .; test ! -e ~/.cargo/registry/old/remade"#;
     script_under(scene, &refusing(libc::SYS_fsetxattr, 1, u32::MAX, libc::EOPNOTSUPP), script)

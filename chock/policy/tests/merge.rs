@@ -38,7 +38,21 @@ fn every_key_of_one_value_shows_its_default_unless_it_has_none() {
     missing.sort_unstable();
     assert_eq!(
         missing,
-        ["approve", "audit", "cpus", "home", "keep-logs", "name", "project", "proxy", "proxy-credentials", "timeout"]
+        [
+            "approve",
+            "audit",
+            "cpus",
+            "home",
+            "image",
+            "keep-logs",
+            "name",
+            "no-project",
+            "project",
+            "proxy",
+            "proxy-credentials",
+            "timeout",
+            "user"
+        ]
     );
 }
 

@@ -87,7 +87,8 @@ fn it_starts_again(scene: &Scene) -> Result<()> {
 }
 
 fn under_the_state(scene: &Scene) -> Result<()> {
-    let disk = SmallDisk::at(scene, &scene.state)?;
+    // The state has a copy of the host's /etc, whose size varies.
+    let disk = SmallDisk::with(scene, &scene.state, c"size=16m,mode=700")?;
     reset_project(scene)?;
     chock(scene, "start box")?.ok()?;
     exec(scene, EDIT)?.ok()?;

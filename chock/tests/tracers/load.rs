@@ -53,7 +53,7 @@ pub fn every_open_is_recorded(scene: &Scene) -> Result<()> {
     // Emulation is too slow for a million. With their long name, these still fill every buffer on the way twice.
     let total = match std::env::var("CHOCK_TEST_OPENS") {
         Ok(total) => total.parse()?,
-        Err(_) if tracer(scene) == "ebpf" => 2_000,
+        Err(_) if tracer(scene) == "ebpf" || std::env::var_os("CHOCK_LAB").is_some() => 2_000,
         Err(_) => 1_000_000,
     };
     let padding = if total < 100_000 { 1_500 } else { 0 };

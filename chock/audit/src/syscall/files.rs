@@ -332,9 +332,18 @@ impl Files {
         let (file, real) = name.locate(OFlags::empty())?;
         let kind = kind(&stat(&file, b"")?);
         fail_if(kind.is_dir(), Errno::ISDIR).and(fail_if(!kind.is_file(), Errno::INVAL))?;
+        if truncate_checks_the_mount_first() {
+            writable_mount(&file)?;
+        }
         name.access(Access::WRITE_OK)?;
         self.landlock_on(name, &file, real.as_ref(), right::WRITE)
     }
+}
+
+/// From Linux 6.14 on, it checks the file's permissions first.
+fn truncate_checks_the_mount_first() -> bool {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    release.split(['.', '-']).map_while(|number| number.parse().ok()).take(2).lt([6_u32, 14])
 }
 
 pub fn truncate_open(file: &OwnedFd) -> Forecast {
