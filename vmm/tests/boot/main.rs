@@ -166,7 +166,7 @@ fn a_bad_machine_is_refused() -> Result<()> {
         rig.boot("", cause)?;
     }
     rig.memory_mib = 64;
-    rig.boot(&"#".repeat(40 << 20), "give the guest more memory")?;
+    rig.boot(&"#".repeat(60 << 20), "give the guest more memory")?;
     fs::remove_file(rig.path("kernel"))?;
     fs::write(rig.path("kernel"), [0; 4096])?;
     rig.boot("", "cannot load the guest's kernel").map(drop)

@@ -343,7 +343,7 @@ impl Files {
 /// From Linux 6.14 on, it checks the file's permissions first.
 fn truncate_checks_the_mount_first() -> bool {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    release.split(['.', '-']).map_while(|number| number.parse().ok()).take(2).lt([6_u32, 14])
+    release.split(['.', '-']).map_while(|number| number.parse::<u32>().ok()).take(2).lt([6, 14])
 }
 
 pub fn truncate_open(file: &OwnedFd) -> Forecast {
