@@ -17,6 +17,7 @@ pub const PART: &str = "--fail-a-call";
 /// Starts each line of standard error that names a set-up call.
 pub const PREFIX: &str = "set-up call: ";
 
+const FSCONFIG_RECONFIGURE: u64 = 7;
 const PR_GET_AUXV: c_int = 0x4155_5856;
 /// The commands of `bpf` that give the tracer a rule or a call to watch, and that attach a program. Its loader also asks
 /// what the kernel can do, with calls that are free to fail.
@@ -73,6 +74,8 @@ fn set_up_name((made, arguments): (i64, [u64; 6])) -> Option<String> {
         libc::SYS_bpf => BPF_SET_UP.contains(&first).then(|| format!("{name}({first})")),
         libc::SYS_prlimit64 if arguments[2] == 0 => None,
         libc::SYS_clone if arguments[0] & CLONE_THREAD.cast_unsigned() as u64 != 0 => None,
+        // It has an overlay forget old names, and is made only if the call arrives before the keeper is ready for it.
+        libc::SYS_fsconfig if arguments[1] == FSCONFIG_RECONFIGURE => None,
         // It asks whether there is a second thread.
         libc::SYS_unshare if first == CLONE_THREAD => None,
         _ => Some(name.into()),
