@@ -16,6 +16,16 @@ const QUIET: [&str; 4] =
     ["HARBOR_TELEMETRY=0", "LANGSMITH_TRACING=false", "LITELLM_LOCAL_MODEL_COST_MAP=True", "RAY_USAGE_STATS_ENABLED=0"];
 const PYTEST: [&str; 5] = ["-m", "pytest", "-ra", "-p", "no:cacheprovider"];
 
+/// pyenv puts a program on `PATH` for every version that it has, but only the selected one runs.
+fn working_python(version: &str) -> Option<Command> {
+    let python = || {
+        let mut python = Command::new(format!("python{version}"));
+        python.env("PYENV_VERSION", version);
+        python
+    };
+    python().arg("--version").output().is_ok_and(|output| output.status.success()).then(python)
+}
+
 /// The interpreter of an environment with `requirements-test.txt`, which is made once for each machine.
 pub fn python(workspace: &Workspace) -> Result<PathBuf> {
     let (prefix, client) = (cache_directory()?.join("python"), workspace.root.join("sdk/python"));
@@ -26,8 +36,8 @@ pub fn python(workspace: &Workspace) -> Result<PathBuf> {
     }
     if !python.exists() {
         // Harbor needs Python 3.12.
-        match ["python3.13", "python3.12"].into_iter().find_map(find_program) {
-            Some(own) => Command::new(own).args(["-m", "venv"]).arg(&prefix).run()?,
+        match ["3.12", "3.13"].into_iter().find_map(working_python) {
+            Some(mut own) => own.args(["-m", "venv"]).arg(&prefix).run()?,
             None => {
                 let mut micromamba =
                     Command::new(find_program("micromamba").context("install Python 3.12, or micromamba")?);
