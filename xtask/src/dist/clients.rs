@@ -26,7 +26,7 @@ pub fn pack(workspace: &Workspace, prefix: &Path, output: &Path) -> Result<()> {
 pub fn try_out(workspace: &Workspace, packages: &Path) -> Result<()> {
     let copy = nobody::open_directory()?;
     let gather = r#"cp *.whl *.tgz "$1"; sed -n '/^```python/,/^```$/{/```/!p}' "$2" >"$1/example.py"
-        sed -n '/^```js/,/^```$/{/```/!p}' "$3" >"$1/example.mjs"; chmod -R a+rX "$1""#;
+        sed -n '/^```js$/,/^```$/{/```/!p}' "$3" >"$1/example.mjs"; chmod -R a+rX "$1""#;
     let pages = ["README.md", "docs/clients.md"].map(|page| workspace.root.join(page));
     Command::new("sh").args(["-ec", gather, "sh"]).arg(copy.path()).args(pages).current_dir(packages).run()?;
     let script = r#"printf 'test:\n\t@echo passed\n' >Makefile; cd ..; cp "$PREFIX"/example.* .
