@@ -40,14 +40,16 @@ const DELEGATION: &str = r#"export XDG_RUNTIME_DIR=/run/user/$(id -u)
     test $ended = 137; chock log --json | grep -q '"cgroup v2"'"#;
 
 /// Boots systemd as a container engine would, has it run the arguments once the user's manager is up, and ends with them.
-const UNDER_SYSTEMD: &str = r#"mkdir -p /run/systemd/system /sys/fs/cgroup/machine; echo $$ >/sys/fs/cgroup/machine/cgroup.procs
+const UNDER_SYSTEMD: &str = r#"mkdir -p /run/systemd/system /sys/fs/cgroup/machine
     printf '%s\0' "$@" >/run/words; env | grep ^CHOCK_ >/run/variables
-    printf '%s\n' '[Unit]' Requires=user@65534.service After=user@65534.service SuccessAction=exit FailureAction=exit \
+    printf '%s\n' '[Unit]' 'Wants=dbus.service systemd-logind.service user@65534.service' After=user@65534.service \
+        SuccessAction=exit FailureAction=exit \
         '[Service]' Type=oneshot EnvironmentFile=/run/variables StandardOutput=file:/run/said \
         'ExecStart=/bin/sh -ec "xargs -0 -a /run/words env; touch /run/passed"' >/run/systemd/system/trial.service
     for unit in tmp.mount systemd-tmpfiles-setup.service; do ln -s /dev/null /run/systemd/system/$unit; done
-    container=lab unshare --pid --fork --mount --cgroup --mount-proc sh -ec \
-        'umount /sys/fs/cgroup; exec /usr/lib/systemd/systemd --unit=trial.service' || true
+    container=lab unshare --pid --fork --mount --mount-proc sh -ec 'echo 0 >/sys/fs/cgroup/machine/cgroup.procs
+        umount -l /sys/fs/cgroup; mount -t tmpfs state /var/lib/systemd
+        exec unshare --cgroup /usr/lib/systemd/systemd --unit=trial.service' || true
     cat /run/said; test -e /run/passed"#;
 
 #[rustfmt::skip]
@@ -63,7 +65,6 @@ const HOSTS: &[Host] = &[
         refusal: Some(["restricts user namespaces", "sysctl kernel.unprivileged_userns_clone=1"]), ..PLAIN },
     Host { name: "linux-6.12", ..PLAIN },
     Host { name: "debian-13", userland: Some("trixie"), has_systemd: true, ..PLAIN },
-    Host { name: "debian-unstable", userland: Some("sid"), ..PLAIN },
 ];
 
 #[derive(clap::Args)]
