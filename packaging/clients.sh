@@ -29,7 +29,8 @@ wheel python
 for_linux python 'shared-scripts.chock = "chock"
 extra-metadata.licences = "licences"'
 printf '[project]\nname = "chock-sandbox-kernel"\nversion = "%s"\nlicense = "GPL-2.0-only"\n' "$VERSION" >kernel/pyproject.toml
-for_linux kernel 'bypass-selection = true
+# It has no module. With `bypass-selection`, hatchling would leave the data out too.
+for_linux kernel 'only-include = ["nothing"]
 shared-data.lib = "lib"
 extra-metadata.licences = "licences"'
 

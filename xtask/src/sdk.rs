@@ -108,7 +108,10 @@ pub fn check_harnesses(workspace: &Workspace) -> Result<()> {
     let words = pytest(&["tests/harnesses"])?;
     as_root(&words[0]).args(&words[1..]).current_dir(&directory).run()?;
     let words = pytest(&["tests/harnesses/test_inspect.py", "-k", "self_check"])?;
-    let status = Lab::new(workspace).run(vec![Program { words, directory }])?;
+    let mut lab = Lab::new(workspace);
+    // The lab keeps in view a path that a variable names.
+    lab.environment.insert("CHOCK_TEST_DEBIAN".into(), debian.path().into());
+    let status = lab.run(vec![Program { words, directory }])?;
     ensure!(status == 0, "Inspect's checks failed in a guest (status {status})");
     Ok(())
 }
