@@ -165,6 +165,11 @@ fn a_landlock_without_the_signal_scope_is_not_claimed(scene: &Scene) -> Result<(
     script_under(scene, &refusing(libc::SYS_landlock_create_ruleset, 1, 8_u32, libc::EINVAL), script)
 }
 
+fn a_guest_needs_no_listener_on_the_host(scene: &Scene) -> Result<()> {
+    let filter = refusing(libc::SYS_seccomp, 1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER, libc::EBUSY);
+    script_under(scene, &filter, r#"same "$(run box 'echo ran')" ran"#)
+}
+
 fn a_filesystem_that_cannot_swap_names_restores_and_forks(scene: &Scene) -> Result<()> {
     let script = r#"others=child; chock start box
         chock exec box -- touch first; chock checkpoint box one; chock exec box -- touch second
@@ -237,6 +242,7 @@ fn main() -> ExitCode {
             &[BWRAP],
             a_landlock_without_the_signal_scope_is_not_claimed,
         ),
+        on(&[Rig::Microvm], "a_guest_needs_no_listener_on_the_host", &[BWRAP], a_guest_needs_no_listener_on_the_host),
         on(root, "real_root_needs_sys_admin", &[BWRAP, Need::Root], real_root_needs_sys_admin),
         on(root, "root_with_no_other_id_is_told_so", &[BWRAP, Need::Root], root_with_no_other_id_is_told_so),
     ];
