@@ -47,7 +47,12 @@ fn native() -> Result<Comparison<'static>> {
 fn guest() -> Result<Comparison<'static>> {
     let options = ["--driver", "microvm", "--memory", if is_trial() { "384m" } else { "1g" }, "--processes", "shared"];
     let parent = Rc::new(Staying::start(Project::new()?, &options)?);
-    parent.run(&format!("head -c {}M /dev/zero | tr '\\0' x >/dev/shm/touched", if is_trial() { 1 } else { 256 }))?;
+    // A file would be on the guest's disk, even in /dev/shm. `tail` holds it all in memory while its reader sleeps.
+    parent.run(&format!(
+        "(head -c {}M /dev/zero | tr '\\0' x | tail -c 1G | (head -c 1 >/tmp/held; sleep 1d)) >/dev/null 2>&1 &
+        until test -s /tmp/held; do sleep 1; done",
+        if is_trial() { 1 } else { 256 }
+    ))?;
     let (same, project) = (Rc::clone(&parent), Project::new()?);
     let fork = Contestant::self_timed("a fork of a running guest", move || {
         Ok(with_forks(&same, Staying::NAME, 1, |_| Ok(()))?.0)
