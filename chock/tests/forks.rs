@@ -19,6 +19,7 @@ fn main() -> std::process::ExitCode {
         on(NATIVE, "a_log_that_is_not_the_parent_s_is_found_out", git, chained_logs),
         on(NATIVE, "checkpoints_share_unchanged_files_and_stay_apart", git, checkpoints_stay_apart),
         on(guest, "a_guest_s_processes_go_on_with_new_randomness", &[], processes_go_on),
+        on(guest, "a_busy_process_draws_no_number_twice", &[Program("gcc")], draws_no_number_twice),
     ])
 }
 
@@ -114,5 +115,19 @@ fn processes_go_on(scene: &Scene) -> Result<()> {
         ask() { chock exec $1 -- sh -c 'echo >/tmp/ask; cat /tmp/say; echo $0 >mine' $1; }
         one=$(ask a) two=$(ask b); same "${one% *} ${two% *}" "memory memory"; test "$one" != "$two"
         chock apply b; same "$(cat mine)" b; chock stop a; chock verify a"#;
+    scene.script(script).map(drop)
+}
+
+/// Each draw has the time just before it. So a number that two sandboxes have with different times was drawn after the fork.
+fn draws_no_number_twice(scene: &Scene) -> Result<()> {
+    scene.file("draw.c", include_str!("fixtures/draw.c"))?;
+    let script = r#"others=a; gcc -o draw draw.c; start box --processes shared
+        inside './draw >/tmp/drawn 2>&1 & until test -s /tmp/drawn; do sleep 0.1; done'
+        chock fork box a
+        for name in box a; do
+            chock exec $name -- sh -ec 'touch /tmp/enough; until test -e /tmp/done; do sleep 0.1; done; cat /tmp/drawn' >../$name
+        done
+        test "$(sort ../box ../a | uniq -d | wc -l)" -gt 0; test "$(sort ../box ../a | uniq -u | wc -l)" -gt 0
+        same "$(sort -u ../box ../a | cut -d' ' -f1 | uniq -d)" """#;
     scene.script(script).map(drop)
 }

@@ -1,6 +1,6 @@
 //! The guest agent: the process that does, as root in the guest, what a checkpoint and a restore need.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::time::Duration;
 
@@ -21,11 +21,11 @@ pub(crate) fn refresh(Freshness { since_epoch, seed }: &Freshness) -> io::Result
 }
 
 /// Forks the guest agent, which runs until the guest ends.
-pub(crate) fn start(disk: &'static str) -> Result<()> {
+pub(crate) fn start(disk: &'static str, cgroups: &'static str) -> Result<()> {
     let serve = || {
         loop {
             match Streams::Vsock.open(PORT) {
-                Ok(stream) => _ = answer_requests(stream.into(), disk),
+                Ok(stream) => _ = answer_requests(stream.into(), disk, cgroups),
                 Err(_) => std::thread::sleep(PAUSE_AFTER_FAILURE),
             }
         }
@@ -33,15 +33,30 @@ pub(crate) fn start(disk: &'static str) -> Result<()> {
     process::fork(Namespaces::empty(), serve).map(drop)
 }
 
+/// Only calls are in a cgroup beneath the top one. Once this has returned, a frozen process runs no further instruction
+/// of its own, so there is no need to wait until each has come to rest.
+fn set_frozen(cgroups: &str, is_frozen: bool) -> io::Result<()> {
+    for entry in fs::read_dir(cgroups)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            fs::write(entry.path().join("cgroup.freeze"), if is_frozen { "1" } else { "0" })?;
+        }
+    }
+    Ok(())
+}
+
 /// Until the stream is lost, as it is in a restore.
-fn answer_requests(mut stream: File, disk: &str) -> io::Result<()> {
+fn answer_requests(mut stream: File, disk: &str, cgroups: &str) -> io::Result<()> {
     let mut request = [0; REQUEST_BYTES];
     loop {
         stream.read_exact(&mut request)?;
-        match Request::from_bytes(&request).ok_or(io::ErrorKind::InvalidData)? {
-            Request::Flush => rustix::fs::syncfs(File::open(disk)?)?,
-            Request::Refresh(freshness) => refresh(&freshness)?,
+        let request = Request::from_bytes(&request).ok_or(io::ErrorKind::InvalidData)?;
+        match &request {
+            Request::Freeze => rustix::fs::syncfs(File::open(disk)?)?,
+            Request::Thaw => {}
+            Request::Refresh(freshness) => refresh(freshness)?,
         }
+        set_frozen(cgroups, matches!(request, Request::Freeze))?;
         stream.write_all(&[DONE])?;
     }
 }

@@ -103,7 +103,7 @@ fn serve(control: &mut Control, tracer: Option<Tracer>) -> Result<Disk> {
     let others = setup.plan.user.is_some().then_some(users::OTHERS);
     let identity = Identity { inside: setup.plan.ids, outside: setup.plan.ids, privileged: true, others };
     if !setup.has_one_call {
-        agent::start(DISK)?;
+        agent::start(DISK, CGROUPS)?;
     }
     let exporter = Exporter::start(&setup.plan)?;
     let host_changes = FileServerChanges::open().during(LAYER, "open the shares")?;

@@ -21,8 +21,8 @@ pub fn flush_tree(top: &Path) -> Result<()> {
     flush_tree_except(top, &HashSet::new())
 }
 
-/// The same, where the files with these inodes are on the disk already.
-pub(crate) fn flush_tree_except(top: &Path, flushed: &HashSet<u64>) -> Result<()> {
+/// The same, where the files with these inodes are on the disk already, or need not be.
+pub fn flush_tree_except(top: &Path, flushed: &HashSet<u64>) -> Result<()> {
     let root = File::open(top).doing_to("open", top.display())?;
     // Asking to drop a file's pages starts to write them, so that the waits of the second pass overlap.
     let start_writing = |entry: BorrowedFd| Ok(rustix::fs::fadvise(entry, 0, None, Advice::DontNeed)?);

@@ -40,7 +40,7 @@ use chock_common::Context as _;
 pub use copy::{Owner, copy_project, copy_with_holes};
 pub use error::{Aftermath, Error, Result};
 pub use export::{Mounter, Overlay, Workspace, carry_record, export, is_unchanged, record_copy};
-pub use flush::flush_tree;
+pub use flush::{flush_tree, flush_tree_except};
 pub use git::Repository;
 pub use git::carried::shared_git_files;
 pub use git::commits::Commits;

@@ -52,6 +52,8 @@ struct Keeper<'a> {
     /// Only a sandbox that stays takes later grants.
     grants: Option<Grants>,
     has_one_call: bool,
+    /// Whether it may have an overlay whose unmount flushes the host's disk.
+    is_slow_to_unmount: bool,
     refresher: Refresher,
     /// A guest has none, as its file server goes by name.
     amender: Option<Amender>,
@@ -142,7 +144,8 @@ impl<'a> Keeper<'a> {
             seal: if is_on_host { seal_on_host(landlock) } else { Seal::Nothing },
             kept: plan.kept.as_deref(),
             inherited: &plan.inherited,
-            is_extensible: setup.takes_grants,
+            is_extensible: setup.stays,
+            is_durable: setup.stays,
         };
         let Entered { mut unsealed, covers, writable } = outer.enter(layout)?;
         if let Some(owner) = &plan.user {
@@ -189,6 +192,7 @@ impl<'a> Keeper<'a> {
             context,
             calls: BTreeMap::new(),
             has_one_call: setup.has_one_call,
+            is_slow_to_unmount: is_on_host && layout.is_durable,
             amender,
             watchers,
             network,
@@ -209,6 +213,9 @@ impl Keeper<'_> {
             if self.stopping && self.is_idle() {
                 self.renamer.finish();
                 self.trace.catch_up(self.control)?;
+                if self.is_slow_to_unmount {
+                    self.control.send(&FromKeeper::Unmounting)?;
+                }
                 self.control.flush()?;
                 self.network.finish();
                 return Ok(());

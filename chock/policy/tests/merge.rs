@@ -1,6 +1,6 @@
 //! Precedence between sources, and what an untrusted one can do.
 
-use chock_policy::{Context, Driver, Layer, Origin, Settings, Sources, Trace};
+use chock_policy::{Context, Driver, HostSize, Layer, Origin, Settings, Sources, Trace};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -20,6 +20,16 @@ fn a_later_source_wins_and_lists_add_up() {
     let policy = Settings::merge(Sources { trusted, flags, ..Sources::default() }).unwrap().to_json();
     assert_eq!((&policy["pids"], &policy["files"]), (&20.into(), &200.into()));
     assert_eq!(policy["read"], serde_json::json!(["/a", "/src/b"]));
+}
+
+#[test]
+fn a_guest_is_sized_from_its_host_within_bounds() {
+    let sized = |gibibytes: u64, processors| {
+        let (flags, host) = (layer(&[("driver", "microvm")]), HostSize { memory_bytes: gibibytes << 30, processors });
+        let limits = Settings::merge(Sources { flags, host, ..Sources::default() }).unwrap().limits();
+        (limits.memory_bytes.value >> 30, limits.cpu_thousandths.unwrap().value / 1000)
+    };
+    assert_eq!([sized(1, 1), sized(12, 6), sized(512, 128)], [(2, 1), (6, 6), (8, 16)]);
 }
 
 #[test]

@@ -135,13 +135,16 @@ pub type KnownDisk = (Extents, Vec<Range<u64>>);
 
 /// Saving a machine that runs.
 pub trait Memory {
-    /// Has the machine write its files to its disk.
-    fn flush_files(&self) -> Result<()>;
+    /// Has the machine write its files to its disk and freeze its calls.
+    fn freeze(&self) -> Result<()>;
+
+    /// Lets the calls go on. A machine that will not is killed, as its calls would never end.
+    fn thaw(&self) -> Result<()>;
 
     /// Adds what has changed to `pages`. The machine is paused meanwhile.
     fn save(&self, pages: &File) -> Result<Saved>;
 
-    /// Gives a machine that was restored the time and a new random seed.
+    /// Gives a machine that was restored the time and a new random seed, and only then lets its calls go on.
     fn refresh(&self) -> Result<()>;
 
     /// Whether a new machine with the same plan could go on from its memory. It cannot once later grants have added paths.

@@ -229,6 +229,25 @@ mod tests {
     use super::*;
 
     #[test]
+    fn completing_a_mirror_changes_neither_it_nor_what_its_links_lead_to() {
+        let (state, host) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let plain = state.path().join("plain");
+        fs::create_dir(&plain).unwrap();
+        fs::write(plain.join("hosts"), "packaged").unwrap();
+        std::os::unix::fs::symlink(host.path(), plain.join("ssl")).unwrap();
+        let mirror = Mirror::lock(&plain).unwrap();
+        let complete = |text: &str| {
+            let file = Content::File(text.into());
+            mirror.completed(&[("/etc/hosts".as_ref(), &file), ("/etc/ssl/own".as_ref(), &file)]).unwrap().unwrap()
+        };
+        let (first, again, other) = (complete("one"), complete("one"), complete("two"));
+        assert_eq!(first.path, again.path);
+        let hosts = [&first, &other, &mirror].map(|it| fs::read_to_string(it.path.join("hosts")).unwrap());
+        assert_eq!(hosts, ["one", "two", "packaged"]);
+        assert_eq!(fs::read_dir(&host).unwrap().count(), 0);
+    }
+
+    #[test]
     fn only_a_public_file_with_its_package_s_digest_is_taken() {
         let status = "Conffiles:\n /etc/a b 900150983cd24fb0d6963f7d28e17f72\n /etc/old 900150983cd24fb0d6963f7d28e17f72 obsolete\n";
         let listed: Vec<_> = listed(status).collect();

@@ -70,11 +70,13 @@ impl Sandbox {
 
     pub(super) fn save_machine(&self, memory: &dyn Memory, checkpoints: &CheckpointStore, draft: &Draft) -> Result<()> {
         const STORING: &str = "store the guest's pages";
-        // The disk must be of use by itself, for when the memory no longer is.
-        memory.flush_files()?;
         let pages = checkpoints.pages_to_write()?;
-        tracing::debug!("the guest's files are on its disk");
-        let (saved, supervisor) = self.inside.save(pages.try_clone().doing(STORING)?)?;
+        // The disk must be of use by itself, for when the memory no longer is.
+        let saved = memory.freeze().and_then(|()| self.inside.save(pages.try_clone().doing(STORING)?));
+        // A freeze whose answer was lost may have happened all the same.
+        let thawed = memory.thaw();
+        let (saved, supervisor) = saved?;
+        thawed?;
         tracing::debug!("the guest is saved");
         pages.sync_data().doing(STORING)?;
         let disk_bytes = self.stored().disk().metadata().doing(STORING)?.len();

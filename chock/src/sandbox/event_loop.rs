@@ -28,6 +28,8 @@ use crate::workspace::Session;
 
 /// How long the inside may take to build the sandbox.
 const BUILD: Duration = Duration::from_secs(60);
+/// The unmount of an overlay also waits for whatever other programs have written to the same disk.
+const UNMOUNTING: Duration = Duration::from_secs(600);
 /// A process's name is at most this long.
 const COMM_BYTES: usize = 15;
 
@@ -194,6 +196,11 @@ impl EventLoop {
                 Ok(())
             }
             FromKeeper::NoRelay(failure) => self.report_missing_relay(&failure.into()),
+            FromKeeper::Unmounting if self.endings.has_own_disk => Err(violation("it has nothing on the host's disk")),
+            FromKeeper::Unmounting => {
+                self.calls.allow_for_stopping(UNMOUNTING);
+                Ok(())
+            }
             FromKeeper::Hello | FromKeeper::Ready(_) | FromKeeper::Failed(_) => Err(violation("it started twice")),
         }
     }
@@ -261,7 +268,10 @@ impl EventLoop {
             if ready.control || ready.has_ended {
                 match self.streams.read()? {
                     Read::Something => continue,
-                    Read::Cut => _ = self.answer_by.get_or_insert_with(after_grace),
+                    Read::Cut => {
+                        let stop_by = self.calls.table().stop_by.filter(|_| !self.endings.has_own_disk);
+                        self.answer_by.get_or_insert_with(|| stop_by.unwrap_or_else(after_grace));
+                    }
                     Read::Nothing => {}
                 }
             }

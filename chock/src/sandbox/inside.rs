@@ -74,7 +74,7 @@ fn setup(policy: &Policy, plan: Plan, network: &Network, stored: &Stored, worksp
         trace: policy.settings.trace(),
         network: network.setup(),
         is_workspace_new: workspace.is_new,
-        takes_grants: policy.stays,
+        stays: policy.stays,
         has_one_call: policy.has_one_call,
         freshness: Freshness::now().doing("get random bytes")?,
         disk_cap: (!driver::abilities(policy).has_own_disk).then(|| DiskCap { layer: stored.layer(), home, bytes }),

@@ -1,8 +1,8 @@
 //! Whether a workspace can be trusted after a power cut, and getting it onto the disk.
 //!
-//! On the native driver nothing waits for the disk while calls run, since an overlay that honoured `fsync` would flush
-//! the host's whole filesystem at every stop. A cut can therefore leave any file in the layer empty or stale. The link
-//! `changes/layer` says whether that can have happened:
+//! On the native driver the changes to the project never wait for the disk while calls run, since an overlay that honoured
+//! `fsync` would flush the host's whole filesystem at every stop. A cut can therefore leave any file in the layer empty or
+//! stale, apart from those in [`SYNCED`]. The link `changes/layer` says whether that can have happened:
 //!
 //! | It leads to | The layer |
 //! |---|---|
@@ -19,11 +19,15 @@ use chock_common::Context as _;
 use chock_keeper::watch::usage::free_bytes;
 use rustix::fs::FallocateFlags;
 
-use super::changes;
+use super::{changes, layer};
 use crate::error::Result;
-use crate::state::Stored;
+use crate::home::create_private;
+use crate::state::{Stored, kept_in};
 
 const FLUSHED: &str = "flushed";
+/// The kept directories in which a sandbox that stays has `fsync` honoured: its home, a fork's changes to the home, and
+/// the changes to an image. No copy could stand in for those.
+const SYNCED: [&str; 3] = ["home", "home-changes", "root"];
 /// Enough for the journal, the ledger and the commits of a small apply.
 const RESERVE_BYTES: u64 = 1 << 20;
 
@@ -97,11 +101,35 @@ pub fn flush_records(stored: &Stored) -> Result<()> {
     files.iter().map(PathBuf::as_path).chain(stored.path.ancestors().take(4)).try_for_each(flush_entry)
 }
 
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
 pub fn flush_layer(stored: &Stored) -> Result<()> {
-    if stored.layer().exists() {
-        chock_changes::flush_tree(&stored.layer())?;
+    let top = stored.layer();
+    if top.exists() {
+        // An overlay's work directory holds nothing of worth. It is closed even to its owner, so to take it along would
+        // mean to flush the whole filesystem.
+        let kept = kept_in(&top);
+        let overlays =
+            entries(&kept).filter(|path| !path.ends_with("home")).chain([0, 1].map(|tree| layer(&top, tree)));
+        let work = overlays.filter_map(|overlay| Some(overlay.join("work").symlink_metadata().ok()?.ino()));
+        chock_changes::flush_tree_except(&top, &work.collect())?;
     }
     flush_records(stored)
+}
+
+/// Moves whatever a power cut may have spoilt out of the layer. After another cut it can be done again.
+pub fn put_aside(stored: &Stored, aside: &Path) -> Result<()> {
+    let (top, kept) = (stored.layer(), kept_in(&stored.layer()));
+    let is_sound = |path: &Path| stored.record.persistent && SYNCED.iter().any(|name| path == kept.join(name));
+    let spoilt: Vec<_> = entries(&top).chain(entries(&kept)).filter(|path| *path != kept && !is_sound(path)).collect();
+    for path in spoilt {
+        let target = aside.join(path.strip_prefix(&top).unwrap_or(&path));
+        create_private(target.parent().unwrap_or(aside))?;
+        fs::rename(&path, &target).doing(format_args!("move {} aside", path.display()))?;
+    }
+    Ok(())
 }
 
 /// How large a copy of the changes may be. It must never be what fills the disk.

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::error::{Error, Result};
 use crate::home::create_private;
-use crate::state::{Stored, kept_in};
+use crate::state::Stored;
 use crate::text::sample;
 
 pub struct Prepared {
@@ -180,17 +180,7 @@ fn resume(setup: &Setup, form: Form, mut record: Record, stored: &Stored, max_by
 fn rebuild(setup: &Setup, record: &mut Record, stored: &Stored) -> Result<()> {
     create_private(&unflushed(stored))?;
     let aside = (1..).map(|number: u32| unflushed(stored).join(number.to_string())).find(|path| !path.exists());
-    if let Some(aside) = aside
-        && stored.layer().exists()
-    {
-        fs::rename(stored.layer(), &aside).doing(format_args!("create {}", aside.display()))?;
-        // The home directory is no overlay, so its programs' `fsync` was honoured.
-        let home = kept_in(&aside).join("home");
-        if home.exists() {
-            create_private(&kept_in(&stored.layer()))?;
-            fs::rename(home, kept_in(&stored.layer()).join("home")).doing("keep the home directory")?;
-        }
-    }
+    aside.iter().try_for_each(|aside| durable::put_aside(stored, aside))?;
     make_layers(setup, record, stored)?;
     for (tree, project) in record.trees.iter().enumerate() {
         let root = layer(&stored.layer(), tree).join(if record.form.has_copy() { "copy" } else { "upper" });

@@ -32,8 +32,17 @@ pub fn cases() -> Vec<Vec<Case>> {
             &[Program("git"), Program("unshare"), Program("setpriv")],
             a_mount_inside_needs_no_flag,
         ),
+        on(NATIVE, "files::runs_leave_no_growing_litter", &[Program("git")], runs_leave_no_growing_litter),
         slow(on(EVERY_RIG, "files::files_are_copied_in_and_out", &[Program("git")], files_are_copied_in_and_out)),
     ]
+}
+
+fn runs_leave_no_growing_litter(scene: &Scene) -> Result<()> {
+    scene.in_repository(
+        r#"run first true; run second true; test -d "$CHOCK_HOME/litter/second-layer"
+        run third 'sleep 1'; same "$(ls "$CHOCK_HOME/litter" | grep -v ^third)" ""
+        run changed 'echo new >new'; run last 'sleep 1'; chock apply changed; same "$(cat new)" new"#,
+    )
 }
 
 fn a_directory_renames_by_any_system_call(scene: &Scene) -> Result<()> {

@@ -25,7 +25,7 @@ const EDIT: &str =
     "for f in f*; do echo new >$f; done; mkdir made; echo new >made/file; rm gone; sync f* made/file made .";
 
 fn main() -> ExitCode {
-    chock_testkit::run([kill::cases(), full::cases(), power::cases(), races::cases()].into_iter().flatten())
+    common::image::run([kill::cases(), full::cases(), power::cases(), races::cases()])
 }
 
 fn chock(scene: &Scene, arguments: &str) -> Result<Ran> {

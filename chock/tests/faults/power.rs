@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use chock_testkit::{Case, Need, eventually};
 
+use crate::common::image::{self, Image};
 use crate::common::random::Random;
 use crate::common::script::REPOSITORY;
 use crate::common::{NATIVE, Ran, Scene, on};
@@ -48,7 +49,12 @@ const DAY: &[Step] = &[
 const BEFORE: Step = Step { command: "", project: "v0", sandbox: "v0" };
 
 pub fn cases() -> Vec<Case> {
-    on(NATIVE, "power_cuts", NEEDS, |scene| apart(scene, cut_at_random_points))
+    let with_images = &[NEEDS, image::NEEDS].concat();
+    let mut cases = on(NATIVE, "power_cuts", NEEDS, |scene| apart(scene, cut_at_random_points));
+    cases.extend(on(NATIVE, "a_power_cut_spares_the_root_and_the_home", with_images, |scene| {
+        apart(scene, cut_while_running)
+    }));
+    cases
 }
 
 /// The image, mounted where the scene has its project and its state.
@@ -155,6 +161,29 @@ fn cut_at_random_points(scene: &Scene) -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+/// An image's root and a fork's home directory keep what an earlier stop has flushed, and what a program has synced.
+fn cut_while_running(scene: &Scene) -> Result<()> {
+    Image::busybox()?.save(scene, "image")?;
+    let (first, working) = (first_image(scene)?, scene.top.join("working.img"));
+    let disk = Disk::mount(scene, copy(&first, &working)?)?;
+    let (working, cut) = (working.display(), scene.top.join("cut.img"));
+    disk.script(&format!(
+        r#"others="plain rooted"; start plain; chock fork plain box; start rooted --image oci:../../image
+        write_in() {{ chock exec $1 -- sh -ec "echo $2 | dd of=\$HOME/$2 $3"; }}
+        for name in box rooted; do write_in $name stopped; chock stop $name; chock start $name; done
+        for name in box rooted; do write_in $name synced conv=fsync; done
+        echo data >../unflushed; cp --sparse=always {working} {}"#,
+        cut.display()
+    ))?;
+    drop(disk);
+    let script = r#"others=rooted; test ! -s ../unflushed
+        for name in box rooted; do
+            says "the host went down" chock start $name
+            same "$(echo $(chock exec $name -- sh -c 'cat ~/stopped ~/synced'))" "stopped synced"
+        done"#;
+    Disk::mount(scene, cut)?.script(script).map(drop)
 }
 
 /// After a cut, all is as it was before the step that was under way, or as it is after it.

@@ -217,6 +217,44 @@ static void ignored_signals_wake_nothing(void) {
     CHECK(status_of(child, 0) == 0);
 }
 
+static int to_poller[2], from_writer[2];
+static char written[1 << 18];
+static _Atomic pid_t poller_id, writer_id;
+
+static void *poll_once(void *unused) {
+    int poller = epoll_create1(0);
+    struct epoll_event event = {EPOLLIN};
+    poller_id = gettid();
+    CHECK(epoll_ctl(poller, EPOLL_CTL_ADD, to_poller[0], &event) == 0 && epoll_wait(poller, &event, 1, -1) == 1);
+    return NULL;
+}
+
+static void *write_once(void *unused) {
+    writer_id = gettid();
+    CHECK(write(from_writer[1], written, sizeof written) == sizeof written);
+    return NULL;
+}
+
+// These threads wait already when the handler is installed, so no tracer has seen their calls begin.
+static void ignored_signals_wake_no_older_thread(void) {
+    pthread_t poller, writer;
+    CHECK(pipe(to_poller) == 0 && pipe(from_writer) == 0);
+    CHECK(pthread_create(&poller, NULL, poll_once, NULL) == 0 && pthread_create(&writer, NULL, write_once, NULL) == 0);
+    while (!poller_id || !writer_id) usleep(1000);
+    wait_until_asleep(poller_id);
+    wait_until_asleep(writer_id);
+    handle(SIGALRM, 0);
+    CHECK(pthread_kill(poller, SIGWINCH) == 0 && pthread_kill(writer, SIGWINCH) == 0);
+    wait_until_asleep(poller_id);
+    wait_until_asleep(writer_id);
+    CHECK(write(to_poller[1], "", 1) == 1);
+    char piece[4096];
+    for (ssize_t total = 0, length; total < sizeof written; total += length) {
+        CHECK((length = read(from_writer[0], piece, sizeof piece)) > 0);
+    }
+    CHECK(pthread_join(poller, NULL) == 0 && pthread_join(writer, NULL) == 0);
+}
+
 static void ignored_signals_end_no_timed_wait(void) {
     handle(SIGALRM, 0);
     pid_t child = fork();
@@ -281,7 +319,7 @@ int main(int count, char **arguments) {
         void (*checks[])(void) = {
             with_timer, with_restarting_timer, in_threads, in_a_child_that_is_killed, waits_are_interrupted,
             one_signal_ends_a_wait, a_restarted_wait_goes_on, ignored_signals_wake_nothing,
-            ignored_signals_end_no_timed_wait, job_control,
+            ignored_signals_wake_no_older_thread, ignored_signals_end_no_timed_wait, job_control,
         };
         for (size_t index = 0; index < sizeof checks / sizeof *checks; index++) {
             pid_t child = fork();

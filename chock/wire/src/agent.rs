@@ -29,8 +29,11 @@ impl Freshness {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Write all files to the disk.
-    Flush,
+    /// Write all files to the disk, then freeze the calls. A copy of the guest thus runs none of them before it is fresh.
+    Freeze,
+    /// Let the calls go on.
+    Thaw,
+    /// Take the time and a new seed, then let the calls go on.
     Refresh(Freshness),
 }
 

@@ -114,6 +114,8 @@ pub enum FromKeeper {
     Extended(Result<(), Failure>),
     /// The relay of a closed network did not start. The sandbox goes on, with loopback only.
     NoRelay(Failure),
+    /// The keeper is done. Its end now waits for the host's disk, as an overlay that honours `fsync` is unmounted.
+    Unmounting,
 }
 
 impl Message for ToKeeper {
@@ -133,8 +135,8 @@ pub struct Setup {
     pub has_one_call: bool,
     /// A guest's disk may have been kept for its home directory alone, and then its earlier layer must go.
     pub is_workspace_new: bool,
-    /// Whether `chock grant` may add to it.
-    pub takes_grants: bool,
+    /// Whether it can stop and start again. Then `chock grant` may add to it, and its root and home outlast a power cut.
+    pub stays: bool,
     /// For a guest's clock and its random numbers.
     pub freshness: Freshness,
     /// `None` where the changes are on a disk of the right size.

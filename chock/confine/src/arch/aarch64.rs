@@ -127,6 +127,20 @@ impl SyscallHistory {
         self.left = Some(registers);
     }
 
+    /// At a signal that comes before any system call was seen: learns of the one that the thread has just left, if any.
+    /// `first_argument` is given that call's number.
+    pub fn catch_up(
+        &mut self,
+        now: Registers,
+        instruction_at: impl FnOnce(u64) -> Option<u32>,
+        first_argument: impl FnOnce(i64) -> Option<u64>,
+    ) {
+        if self.entered.is_none() && instruction_at(now.0.pc.wrapping_sub(SYSCALL_BYTES)) == Some(SYSCALL_INSTRUCTION) {
+            let number = now.entering().number();
+            self.left = first_argument(number).map(|first| Registers(now.0, number, first));
+        }
+    }
+
     /// The registers as the last system call left them, unless the thread has run since.
     pub fn at_signal(&self, now: Registers) -> Registers {
         let Some(left) = self.left else { return now };

@@ -60,7 +60,8 @@ impl Builder<'_> {
         beneath.extend(open_all(layers)?);
         beneath.first().map_or(Ok(()), |top| imitate_top(&layer, top)).during(Layer::Mounts, PLACING)?;
         let marks = if self.is_on_host() { Marks::User } else { Marks::Redirects };
-        let root = overlay::writable(&Vec::from_iter(&beneath), &layer, self.layout.identity, marks, self.is_on_host())
+        let is_volatile = self.is_on_host() && !self.layout.is_durable;
+        let root = overlay::writable(&Vec::from_iter(&beneath), &layer, self.layout.identity, marks, is_volatile)
             .during(Layer::Mounts, PLACING)
             .map_err(|error| {
                 error.remedy("an overlay cannot be on another overlay or on NFS; set CHOCK_HOME to a local disk")
@@ -105,7 +106,7 @@ impl Builder<'_> {
         }
         let (layer, later) = self.kept_layer("home-changes")?;
         let layers: Vec<_> = later.iter().chain(&first).collect();
-        let home = overlay::writable(&layers, &layer, self.layout.identity, self.marks(), true);
+        let home = overlay::writable(&layers, &layer, self.layout.identity, self.marks(), !self.layout.is_durable);
         home.map(Some).during(Layer::Mounts, "put the inherited home directory in the sandbox")
     }
 }

@@ -59,12 +59,15 @@ pub struct Layout<'a> {
     pub inherited: &'a [PathBuf],
     /// Whether grants may be added later, by an [`Extender`].
     pub is_extensible: bool,
+    /// Whether `fsync` reaches the host's disk in an image's root and in an inherited home directory. That costs a flush
+    /// of the whole filesystem at the end.
+    pub is_durable: bool,
 }
 
 impl<'a> Layout<'a> {
     /// For a root that ends with its process, and never grows.
     pub fn fixed(nodes: &'a [Node], scratch: &'a Scratch, identity: Identity, seal: Seal) -> Self {
-        Self { nodes, scratch, identity, seal, kept: None, inherited: &[], is_extensible: false }
+        Self { nodes, scratch, identity, seal, kept: None, inherited: &[], is_extensible: false, is_durable: false }
     }
 }
 

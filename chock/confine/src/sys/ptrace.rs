@@ -10,6 +10,9 @@ pub use crate::arch::Registers;
 
 /// With `PTRACE_O_TRACESYSGOOD`, this is the signal of a stop at the entry or the exit of a system call.
 const SYSCALL_TRAP: i32 = libc::SIGTRAP | 0x80;
+/// The set of registers in which aarch64 has the number of the system call that a thread is in.
+const NT_ARM_SYSTEM_CALL: usize = 0x404;
+const NO_SYSCALL: libc::c_int = -1;
 
 /// A thread that this process traces, or is about to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -144,6 +147,24 @@ impl Tracee {
     pub fn set_registers(self, registers: &Registers) -> io::Result<()> {
         let mut copy = registers.0;
         self.transfer_registers(libc::PTRACE_SETREGSET, &mut copy)
+    }
+
+    fn set_syscall(self, mut number: libc::c_int) -> io::Result<()> {
+        let mut buffer = libc::iovec { iov_len: size_of_val(&number), iov_base: (&raw mut number).cast() };
+        // SAFETY: the kernel touches only `buffer` and the integer that it describes.
+        checked(unsafe {
+            libc::ptrace(libc::PTRACE_SETREGSET, self.0.as_raw_pid(), NT_ARM_SYSTEM_CALL, &raw mut buffer)
+        })
+        .map(drop)
+    }
+
+    /// On aarch64, the first argument of the system call `number`, which the thread has just left. The kernel still has
+    /// it, but shows it only in /proc and only during a call. So the thread is put back in that call for a moment.
+    pub fn lost_first_argument(self, number: i64) -> Option<u64> {
+        self.set_syscall(number.try_into().ok()?).ok()?;
+        let shown = std::fs::read_to_string(format!("/proc/{}/syscall", self.0));
+        self.set_syscall(NO_SYSCALL).ok()?;
+        u64::from_str_radix(shown.ok()?.split(' ').nth(1)?.strip_prefix("0x")?, 16).ok()
     }
 
     pub fn signal_info(self) -> io::Result<SignalInfo> {

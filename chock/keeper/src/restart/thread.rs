@@ -105,9 +105,10 @@ impl Thread {
     /// Returns the signal to deliver now, or 0.
     fn on_signal(&mut self, tracee: Tracee, signal: i32) -> io::Result<i32> {
         self.restore_details(tracee, signal)?;
-        let registers = self.history.at_signal(tracee.registers()?);
-        if self.history.missed_call(registers, |address| read_word(tracee, address)).is_some_and(|call| is_held(&call))
-        {
+        let (now, instruction_at) = (tracee.registers()?, |address| read_word(tracee, address));
+        self.history.catch_up(now, instruction_at, |number| tracee.lost_first_argument(number));
+        let registers = self.history.at_signal(now);
+        if self.history.missed_call(registers, instruction_at).is_some_and(|call| is_held(&call)) {
             self.activity = Activity::Reentering { held: tracee.signal_info()? };
             return Ok(0);
         }

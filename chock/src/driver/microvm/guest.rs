@@ -182,8 +182,14 @@ impl Machine for Guest {
 }
 
 impl Memory for Guest {
-    fn flush_files(&self) -> Result<()> {
-        self.agent.ask(&self.launcher, "write its files to its disk", || Ok(Request::Flush))
+    fn freeze(&self) -> Result<()> {
+        self.agent.ask(&self.launcher, "write its files to its disk and pause its calls", || Ok(Request::Freeze))
+    }
+
+    fn thaw(&self) -> Result<()> {
+        self.agent
+            .ask(&self.launcher, "let its calls go on", || Ok(Request::Thaw))
+            .inspect_err(|_| self.launcher.kill())
     }
 
     fn save(&self, pages: &File) -> Result<Saved> {
