@@ -100,7 +100,9 @@ fn checkpoints_stay_apart(scene: &Scene) -> Result<()> {
     scene.in_repository(
         r#"start box; inside 'echo same >same; echo 1 >edited; echo 1 >mode; sleep 0.1'; chock checkpoint box first
         inside 'touch -r edited /tmp/time; echo 2 >edited; touch -r /tmp/time edited; chmod 600 mode'; chock checkpoint box second
-        same "$(find "$CHOCK_HOME"/sandboxes/box/checkpoints -name same -printf '%i\n' | uniq -c | awk '{print $1}')" 2
+        # Elsewhere a change time does not prove that a file is unchanged, so it is copied again.
+        case $(stat -f -c %T "$CHOCK_HOME") in ext*|xfs|btrfs) copies=1;; *) copies=2;; esac
+        same "$(find "$CHOCK_HOME"/sandboxes/box/checkpoints -name same -printf '%i\n' | uniq | wc -l)" $copies
         for tag in first second first; do
             chock restore box $tag; inside 'echo $(cat same edited; stat -c %a mode); echo more >>same' >>../seen
         done
@@ -121,13 +123,13 @@ fn processes_go_on(scene: &Scene) -> Result<()> {
 /// Each draw has the time just before it. So a number that two sandboxes have with different times was drawn after the fork.
 fn draws_no_number_twice(scene: &Scene) -> Result<()> {
     scene.file("draw.c", include_str!("fixtures/draw.c"))?;
-    let script = r#"others=a; gcc -o draw draw.c; start box --processes shared
+    let script = r#"others="a b"; gcc -o draw draw.c; start box --processes shared
         inside './draw >/tmp/drawn 2>&1 & until test -s /tmp/drawn; do sleep 0.1; done'
-        chock fork box a
-        for name in box a; do
+        chock fork box a b
+        for name in box a b; do
             chock exec $name -- sh -ec 'touch /tmp/enough; until test -e /tmp/done; do sleep 0.1; done; cat /tmp/drawn' >../$name
         done
-        test "$(sort ../box ../a | uniq -d | wc -l)" -gt 0; test "$(sort ../box ../a | uniq -u | wc -l)" -gt 0
-        same "$(sort -u ../box ../a | cut -d' ' -f1 | uniq -d)" """#;
+        test "$(sort ../a ../b | uniq -d | wc -l)" -gt 0; test "$(sort ../a ../b | uniq -u | wc -l)" -gt 0
+        same "$(sort -u ../box ../a ../b | cut -d' ' -f1 | uniq -d)" """#;
     scene.script(script).map(drop)
 }
