@@ -25,6 +25,14 @@ pub fn call(number: i64, arguments: &[i64]) -> nix::Result<i64> {
     Errno::result(unsafe { libc::syscall(number, a, b, c, d, e, f) })
 }
 
+/// `mkdirat`, by a number with a bit set in its upper half. The kernel looks only at the lower half.
+pub fn make_directory_by_wide_number(path: &std::path::Path) -> io::Result<()> {
+    let path = std::ffi::CString::new(path.as_os_str().as_encoded_bytes())?;
+    // SAFETY: the kernel only reads the path, which ends in a zero.
+    Errno::result(unsafe { libc::syscall(1 << 32 | libc::SYS_mkdirat, libc::AT_FDCWD, path.as_ptr(), 0o700) })?;
+    Ok(())
+}
+
 /// Fills `buffer` from `address` in another process.
 pub fn read_memory(process: i32, address: usize, buffer: &mut [u8]) -> nix::Result<isize> {
     let here = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };

@@ -30,6 +30,11 @@ pub fn cases() -> Vec<Case> {
             p.logged("rmdir", text(&one), fs::remove_dir(&one));
             Ok(())
         }),
+        recorded("audit/wide-number", "makes a system call whose number has a bit set that the kernel ignores", |p| {
+            let path = p.path(Project, "wide");
+            p.logged("mkdir", text(&path), crate::sys::make_directory_by_wide_number(&path));
+            Ok(())
+        }),
         recorded("audit/hostile-name", "opens a name with a newline, a quote, an escape code and bytes that are not UTF-8", |p| {
             let path = p.path(Project, OsStr::from_bytes(b"a\n{\"kind\":\"stop\"}\x1b[2J\xff"));
             p.logged("open", Text::from(path.as_path()).escaped(), fs::File::create(&path));

@@ -128,16 +128,14 @@ impl SyscallHistory {
     }
 
     /// At a signal that comes before any system call was seen: learns of the one that the thread has just left, if any.
-    /// `first_argument` is given that call's number.
     pub fn catch_up(
         &mut self,
         now: Registers,
         instruction_at: impl FnOnce(u64) -> Option<u32>,
-        first_argument: impl FnOnce(i64) -> Option<u64>,
+        first_argument: impl FnOnce() -> Option<u64>,
     ) {
         if self.entered.is_none() && instruction_at(now.0.pc.wrapping_sub(SYSCALL_BYTES)) == Some(SYSCALL_INSTRUCTION) {
-            let number = now.entering().number();
-            self.left = first_argument(number).map(|first| Registers(now.0, number, first));
+            self.left = first_argument().map(|first| Registers(now.0, now.entering().number(), first));
         }
     }
 

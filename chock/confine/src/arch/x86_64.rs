@@ -78,7 +78,7 @@ impl SyscallHistory {
 
     pub fn amend(&mut self, _: Registers) {}
 
-    pub fn catch_up(&mut self, _: Registers, _: impl FnOnce(u64) -> Option<u32>, _: impl FnOnce(i64) -> Option<u64>) {}
+    pub fn catch_up(&mut self, _: Registers, _: impl FnOnce(u64) -> Option<u32>, _: impl FnOnce() -> Option<u64>) {}
 
     pub fn at_signal(&self, now: Registers) -> Registers {
         now

@@ -10,9 +10,8 @@ pub use crate::arch::Registers;
 
 /// With `PTRACE_O_TRACESYSGOOD`, this is the signal of a stop at the entry or the exit of a system call.
 const SYSCALL_TRAP: i32 = libc::SIGTRAP | 0x80;
-/// The set of registers in which aarch64 has the number of the system call that a thread is in.
-const NT_ARM_SYSTEM_CALL: usize = 0x404;
-const NO_SYSCALL: libc::c_int = -1;
+/// The `si_code` of a stop that a filter has asked for.
+const FILTER_TRAP: i32 = libc::SIGTRAP | libc::PTRACE_EVENT_SECCOMP << 8;
 
 /// A thread that this process traces, or is about to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -149,22 +148,24 @@ impl Tracee {
         self.transfer_registers(libc::PTRACE_SETREGSET, &mut copy)
     }
 
-    fn set_syscall(self, mut number: libc::c_int) -> io::Result<()> {
-        let mut buffer = libc::iovec { iov_len: size_of_val(&number), iov_base: (&raw mut number).cast() };
-        // SAFETY: the kernel touches only `buffer` and the integer that it describes.
-        checked(unsafe {
-            libc::ptrace(libc::PTRACE_SETREGSET, self.0.as_raw_pid(), NT_ARM_SYSTEM_CALL, &raw mut buffer)
-        })
-        .map(drop)
-    }
-
-    /// On aarch64, the first argument of the system call `number`, which the thread has just left. The kernel still has
-    /// it, but shows it only in /proc and only during a call. So the thread is put back in that call for a moment.
-    pub fn lost_first_argument(self, number: i64) -> Option<u64> {
-        self.set_syscall(number.try_into().ok()?).ok()?;
-        let shown = std::fs::read_to_string(format!("/proc/{}/syscall", self.0));
-        self.set_syscall(NO_SYSCALL).ok()?;
-        u64::from_str_radix(shown.ok()?.split(' ').nth(1)?.strip_prefix("0x")?, 16).ok()
+    /// At a [`Stop::Signal`], the first argument of the last system call, which no register of aarch64 shows any more.
+    ///
+    /// The kernel still has it, but tells it only at a stop that the signal's details mark as a filter's. So they are
+    /// marked like that for a moment.
+    pub fn last_first_argument(self) -> io::Result<u64> {
+        let original = self.signal_info()?;
+        let mut marked = original;
+        marked.0.si_code = FILTER_TRAP;
+        self.set_signal_info(&marked)?;
+        // SAFETY: the request writes at most as many bytes as its address says, and they are all integers.
+        let told = unsafe { self.get(libc::PTRACE_GET_SYSCALL_INFO, size_of::<libc::ptrace_syscall_info>()) };
+        self.set_signal_info(&original)?;
+        let told: libc::ptrace_syscall_info = told?;
+        if told.op != libc::PTRACE_SYSCALL_INFO_SECCOMP {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        // SAFETY: every member of the union is all integers.
+        Ok(unsafe { told.u.seccomp.args[0] })
     }
 
     pub fn signal_info(self) -> io::Result<SignalInfo> {

@@ -106,7 +106,7 @@ impl Thread {
     fn on_signal(&mut self, tracee: Tracee, signal: i32) -> io::Result<i32> {
         self.restore_details(tracee, signal)?;
         let (now, instruction_at) = (tracee.registers()?, |address| read_word(tracee, address));
-        self.history.catch_up(now, instruction_at, |number| tracee.lost_first_argument(number));
+        self.history.catch_up(now, instruction_at, || tracee.last_first_argument().ok());
         let registers = self.history.at_signal(now);
         if self.history.missed_call(registers, instruction_at).is_some_and(|call| is_held(&call)) {
             self.activity = Activity::Reentering { held: tracee.signal_info()? };
