@@ -28,6 +28,8 @@ const SIDE_BY_SIDE: [Step; 7] =
 const ARM_TESTS: [&str; 2] = ["boot", "tracers"];
 
 const LAST_QUICK_STEP: Step = Step::Speed;
+/// `--all` leaves these out, as their slow forms repeat all of them.
+const WITHIN_SLOW_STEPS: [Step; 3] = [Step::Lab, Step::EscapeMicrovm, Step::Weaken];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -116,7 +118,9 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     let workspace = Workspace::find()?;
     let mut steps = arguments.steps.clone();
     if steps.is_empty() {
-        steps.extend(Step::value_variants().iter().filter(|step| arguments.all || **step <= LAST_QUICK_STEP));
+        let is_wanted =
+            |step: &&Step| if arguments.all { !WITHIN_SLOW_STEPS.contains(step) } else { **step <= LAST_QUICK_STEP };
+        steps.extend(Step::value_variants().iter().filter(is_wanted));
     }
     let began = Instant::now();
     let (mut verdicts, mut _kernel_build) = (Vec::new(), None);
