@@ -154,8 +154,13 @@ impl Tree {
     /// Marks the nodes that have changed, and says whether names may have.
     fn gather(&mut self) -> bool {
         let last_asked = self.news.last_asked.replace(Instant::now());
-        // At first nothing is watched, and a guest that was restored may know much.
         let mut stirred = self.news.watcher.stirred();
+        // A name comes only with an event, so a sweep alone is no reason to doubt the missing ones.
+        let had_events = !stirred.as_ref().is_some_and(BTreeSet::is_empty);
+        if self.news.watcher.begins_sweep() {
+            stirred = None;
+        }
+        // At first nothing is watched, and a guest that was restored may know much.
         if last_asked.is_none() {
             stirred = None;
             self.news.note_unwatched();
@@ -175,7 +180,7 @@ impl Tree {
             }
         }
         self.news.has_outdated = true;
-        has_unwatched || stirred.is_none() || self.news.missing.is_none()
+        has_unwatched || had_events && self.news.missing.is_none()
     }
 
     /// Marks what has changed in one directory, and returns the directories in it that were replaced.

@@ -83,15 +83,20 @@ impl Watcher {
         }
     }
 
-    /// The watches that had events since the last time, or `None` if everything must be compared.
+    /// Whether it is time to compare everything, for the changes that have no event.
+    pub fn begins_sweep(&mut self) -> bool {
+        let pause = SWEEP_PAUSE + SWEEP_PAUSE_PER_WATCH * u32::try_from(self.held.len()).unwrap_or(u32::MAX);
+        let is_due = self.inotify.is_some() && self.swept.elapsed() >= pause;
+        if is_due {
+            self.swept = Instant::now();
+        }
+        is_due
+    }
+
+    /// The watches that had events since the last time, or `None` if events were lost.
     pub fn stirred(&mut self) -> Option<BTreeSet<i32>> {
         let mut stirred = Some(BTreeSet::new());
         let Some(inotify) = &self.inotify else { return stirred };
-        if self.swept.elapsed()
-            >= SWEEP_PAUSE + SWEEP_PAUSE_PER_WATCH * u32::try_from(self.held.len()).unwrap_or(u32::MAX)
-        {
-            (stirred, self.swept) = (None, Instant::now());
-        }
         let mut buffer = [MaybeUninit::uninit(); EVENT_BUFFER_BYTES];
         let mut events = inotify::Reader::new(inotify, &mut buffer);
         for _ in 0..MAX_EVENTS {

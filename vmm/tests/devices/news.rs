@@ -136,6 +136,22 @@ fn names_stand_until_the_host_changes_one() {
 }
 
 #[test]
+fn names_stand_through_a_sweep() {
+    let host = Host::new();
+    let mut client = listener(&host);
+    std::thread::sleep(2 * Share::SHORT_CACHE);
+    client.news();
+    // Only a sweep finds this change.
+    on_the_host(&host, "ln file ../../outside/twin; echo more >>../../outside/twin");
+    let mut questions = std::iter::repeat_with(|| {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        client.news()
+    })
+    .take(300);
+    assert_eq!(questions.find(|(paths, names)| !paths.is_empty() || *names), Some((vec!["0/file".into()], false)));
+}
+
+#[test]
 fn the_first_question_finds_what_changed_unwatched() {
     let host = Host::new();
     let mut client = client(&host);
