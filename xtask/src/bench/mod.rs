@@ -121,7 +121,7 @@ fn run(
             if !host_runs_guests() {
                 let mut lab = Lab::new(workspace);
                 lab.output = output.into();
-                // Ten samples of everything take an emulator over an hour.
+                // Ten samples of everything can take an emulator an hour.
                 lab.deadline *= 6;
                 lab.environment.extend(variables);
                 let status = lab.run(chosen.iter().map(|benchmark| Program::of(benchmark, &arguments)).collect())?;
