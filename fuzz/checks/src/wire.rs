@@ -30,8 +30,12 @@ pub fn wire_frames(data: &[u8]) {
     for batches in [framed.collect(), vec![data]] {
         let (mut decoder, mut events) = (Decoder::default(), Vec::new());
         let _may_be_malformed = batches.into_iter().try_for_each(|raw| decoder.decode(raw, &mut events));
-        for (_, event) in events {
+        for (_, mut event) in events {
             let written = serde_json::to_string(&event).unwrap();
+            // The tag only joins a connection's records, and is the one field that the log leaves out.
+            if let Event::Connect(access) | Event::Bind(access) | Event::Send(access) = &mut event {
+                access.tag = None;
+            }
             crate::assert_inert(&written);
             assert_eq!(serde_json::from_str::<Event>(&written).unwrap(), event);
         }
