@@ -269,6 +269,7 @@ impl EventLoop {
                 match self.streams.read()? {
                     Read::Something => continue,
                     Read::Cut => {
+                        // A native keeper closes its stream before its mounts go, which may take until the stop's deadline.
                         let stop_by = self.calls.table().stop_by.filter(|_| !self.endings.has_own_disk);
                         self.answer_by.get_or_insert_with(|| stop_by.unwrap_or_else(after_grace));
                     }

@@ -101,8 +101,13 @@ pub fn flush_records(stored: &Stored) -> Result<()> {
     files.iter().map(PathBuf::as_path).chain(stored.path.ancestors().take(4)).try_for_each(flush_entry)
 }
 
-fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+/// A directory that is missing has none.
+fn entries(directory: &Path) -> Result<Vec<PathBuf>> {
+    let listed = match fs::read_dir(directory) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        opened => opened.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()),
+    };
+    Ok(listed.doing(format_args!("list {}", directory.display()))?)
 }
 
 pub fn flush_layer(stored: &Stored) -> Result<()> {
@@ -110,9 +115,8 @@ pub fn flush_layer(stored: &Stored) -> Result<()> {
     if top.exists() {
         // An overlay's work directory holds nothing of worth. It is closed even to its owner, so to take it along would
         // mean to flush the whole filesystem.
-        let kept = kept_in(&top);
-        let overlays =
-            entries(&kept).filter(|path| !path.ends_with("home")).chain([0, 1].map(|tree| layer(&top, tree)));
+        let kept = entries(&kept_in(&top))?.into_iter();
+        let overlays = kept.filter(|path| !path.ends_with("home")).chain([0, 1].map(|tree| layer(&top, tree)));
         let work = overlays.filter_map(|overlay| Some(overlay.join("work").symlink_metadata().ok()?.ino()));
         chock_changes::flush_tree_except(&top, &work.collect())?;
     }
@@ -123,8 +127,8 @@ pub fn flush_layer(stored: &Stored) -> Result<()> {
 pub fn put_aside(stored: &Stored, aside: &Path) -> Result<()> {
     let (top, kept) = (stored.layer(), kept_in(&stored.layer()));
     let is_sound = |path: &Path| stored.record.persistent && SYNCED.iter().any(|name| path == kept.join(name));
-    let spoilt: Vec<_> = entries(&top).chain(entries(&kept)).filter(|path| *path != kept && !is_sound(path)).collect();
-    for path in spoilt {
+    let all = [entries(&top)?, entries(&kept)?].concat();
+    for path in all.into_iter().filter(|path| *path != kept && !is_sound(path)) {
         let target = aside.join(path.strip_prefix(&top).unwrap_or(&path));
         create_private(target.parent().unwrap_or(aside))?;
         fs::rename(&path, &target).doing(format_args!("move {} aside", path.display()))?;
