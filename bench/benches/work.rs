@@ -9,6 +9,8 @@ use anyhow::Result;
 use chock_bench::{Bench, Comparison, Contestant, Place, Project, Staying, is_trial, run_to_end};
 
 const NPM: &str = "--offline --no-audit --no-fund --no-update-notifier --silent";
+/// What the sandbox does once a call has ended must not slow the other contestant.
+const PAUSE: Duration = Duration::from_millis(200);
 /// Ten, with room for noise.
 const LINEAR: f64 = 15.0;
 
@@ -71,7 +73,8 @@ fn beside_unconfined(prepare: &str, work: &str) -> Result<Comparison<'static>> {
     let [traced, bare] = [work, work].map(String::from);
     let chock = Contestant::self_timed(format!("{name} on native, trace syscall"), move || sandbox.run(&traced));
     Ok(Comparison::new(chock)
-        .beside(Contestant::new(format!("{name} unconfined"), move || shell(&outside, &bare)).target(1.25)))
+        .beside(Contestant::new(format!("{name} unconfined"), move || shell(&outside, &bare)).target(1.25))
+        .pausing(PAUSE))
 }
 
 /// Times a checkpoint while another program has written much that is not on the disk yet.

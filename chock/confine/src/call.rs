@@ -1,5 +1,6 @@
 //! The layers of one call, in the order that they go on.
 
+use std::cell::RefCell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -26,6 +27,8 @@ pub struct Profile {
     limits: Limits,
     rlimits: Rlimits,
     landlock: landlock::Rules,
+    /// The same rules, where one PID 1 has loaded them for all its commands.
+    loaded: RefCell<Option<landlock::Loaded>>,
     pub filter: CallFilter,
     /// Set once the keeper has made the namespace of a sandbox with all users.
     pub users: Option<Users>,
@@ -99,6 +102,7 @@ impl Profile {
             limits: plan.limits,
             rlimits: Rlimits::new(&plan.limits, spare_processes)?,
             landlock: rules,
+            loaded: RefCell::default(),
             filter: if likely.is_for(options, &reported) { likely } else { CallFilter::compile(options, reported)? },
             users: None,
             needs_listener: true,
@@ -176,6 +180,12 @@ impl Profile {
         nix::sched::unshare(Namespaces::CLONE_NEWCGROUP).during(Layer::Namespaces, "create a cgroup namespace")
     }
 
+    /// For the PID 1 that all calls share, whenever its mounts have changed. Where this fails, each command loads the
+    /// rules for itself.
+    pub fn load_rules_for_all(&self) {
+        self.loaded.replace(self.landlock.load().ok().filter(|loaded| !loaded.names_a_file));
+    }
+
     /// For the process that will exec the command.
     pub fn confine_command(&self) -> Result<Option<Listener>> {
         // The filter ignores any later change to this limit.
@@ -183,7 +193,7 @@ impl Profile {
         if let Some(users) = &self.users {
             users.join(self.may_change_ids())?;
         }
-        self.landlock.enforce()?;
+        self.loaded.take().map_or_else(|| self.landlock.load(), Ok)?.enforce()?;
         match self.filter.program.install_with_listener() {
             // The same calls are then allowed and refused, and the kernel kills at a forbidden one by itself.
             Err(error) if !self.needs_listener && matches!(error.errno(), Some(libc::EBUSY | libc::EINVAL)) => {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use chock_policy::plan::{Class, Content, LandlockReport, Node};
 use landlock::{
     ABI, Access, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr,
-    RulesetCreatedAttr, RulesetStatus, Scope,
+    RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope,
 };
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
@@ -72,6 +72,14 @@ pub struct Rules {
     refuse_network: bool,
     /// Whether signals and abstract sockets stop at the edge of the domain.
     pub(crate) has_scopes: bool,
+}
+
+/// Rules that the kernel has been given, each tied to the file that was at its path.
+#[derive(Debug)]
+pub struct Loaded {
+    ruleset: RulesetCreated,
+    /// Whether a rule names a regular file, which the keeper may later cover with another.
+    pub names_a_file: bool,
 }
 
 /// What a rule allows an open to do, for the tracers.
@@ -213,10 +221,14 @@ impl Rules {
 
     /// Restricts this thread, and every thread and process that it starts from now on.
     pub fn enforce(&self) -> Result<()> {
-        self.try_enforce().map_err(io::Error::other).during(Layer::Landlock, "enforce Landlock")
+        self.load()?.enforce()
     }
 
-    fn try_enforce(&self) -> std::result::Result<(), Box<dyn std::error::Error + Send + Sync>> {
+    pub fn load(&self) -> Result<Loaded> {
+        self.try_load().map_err(io::Error::other).during(Layer::Landlock, "enforce Landlock")
+    }
+
+    fn try_load(&self) -> std::result::Result<Loaded, Box<dyn std::error::Error + Send + Sync>> {
         let abi = self.version.abi();
         let handled = AccessFs::from_all(abi);
         let mut ruleset = Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(handled)?;
@@ -226,7 +238,7 @@ impl Rules {
         if self.refuse_network && !AccessNet::from_all(abi).is_empty() {
             ruleset = ruleset.handle_access(AccessNet::from_all(abi))?;
         }
-        let mut ruleset = ruleset.create()?;
+        let (mut ruleset, mut names_a_file) = (ruleset.create()?, false);
         for (path, rights) in &self.paths {
             let flags = OFlags::PATH | OFlags::CLOEXEC;
             let object = match rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
@@ -234,14 +246,24 @@ impl Rules {
                 Err(rustix::io::Errno::NOENT | rustix::io::Errno::LOOP | rustix::io::Errno::NOTDIR) => continue,
                 opened => opened.map_err(|errno| format!("{}: {errno}", path.display()))?,
             };
-            let is_directory = FileType::from_raw_mode(rustix::fs::fstat(&object)?.st_mode).is_dir();
-            let possible = if is_directory { handled } else { AccessFs::from_file(abi) };
+            let kind = FileType::from_raw_mode(rustix::fs::fstat(&object)?.st_mode);
+            names_a_file |= kind.is_file();
+            let possible = if kind.is_dir() { handled } else { AccessFs::from_file(abi) };
             ruleset = ruleset.add_rule(PathBeneath::new(object, *rights & possible))?;
         }
-        match ruleset.restrict_self()?.ruleset {
-            RulesetStatus::FullyEnforced => Ok(()),
-            status => Err(format!("the kernel's answer was {status:?}").into()),
+        Ok(Loaded { ruleset, names_a_file })
+    }
+}
+
+impl Loaded {
+    /// As [`Rules::enforce`]. It also closes the descriptor, through which rules could be added for later calls.
+    pub fn enforce(self) -> Result<()> {
+        match self.ruleset.restrict_self().map(|status| status.ruleset) {
+            Ok(RulesetStatus::FullyEnforced) => Ok(()),
+            Ok(status) => Err(io::Error::other(format!("the kernel's answer was {status:?}"))),
+            Err(error) => Err(io::Error::other(error)),
         }
+        .during(Layer::Landlock, "enforce Landlock")
     }
 }
 

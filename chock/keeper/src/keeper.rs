@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use chock_audit::ebpf;
 use chock_confine::call::{CallFilter, Profile};
@@ -12,7 +12,7 @@ use chock_confine::identity::Identity;
 use chock_confine::root::{Amender, Entered, Extender, Layout, Seal};
 use chock_confine::seccomp::CallOptions;
 use chock_confine::{During, Error, Layer, Result};
-use chock_confine::{landlock, network, outer, rlimits, sys};
+use chock_confine::{landlock, outer, rlimits, sys};
 use chock_policy::plan::{Amendment, Class, Content, Node, Scratch};
 use chock_wire::{CallId, Ended, Extension, FromKeeper, How, Limit, Outline, Setup, ToKeeper, link};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -32,6 +32,8 @@ use crate::watch::{Verdict, Watchers};
 
 /// The log lists this many grants whose sockets could be reached.
 const MAX_LISTED_GRANTS: usize = 64;
+/// In a shorter time, calls look up too few names for the forgetting of them to delay the next.
+const BUSY_SPELL: Duration = Duration::from_millis(10);
 
 enum Ready {
     Control,
@@ -52,6 +54,9 @@ struct Keeper<'a> {
     /// Only a sandbox that stays takes later grants.
     grants: Option<Grants>,
     has_one_call: bool,
+    is_on_host: bool,
+    /// When the first of the calls that run began.
+    busy_since: Option<Instant>,
     /// Whether it may have an overlay whose unmount flushes the host's disk.
     is_slow_to_unmount: bool,
     refresher: Refresher,
@@ -91,6 +96,10 @@ struct HeadStart {
 impl HeadStart {
     fn make(identity: Identity, outline: Outline) -> Result<Self> {
         let (outer, landlock) = (outer::begin(identity)?, landlock::Version::of_this_kernel()?);
+        // Root has not left the host's network yet.
+        if !identity.privileged {
+            Network::prepare()?;
+        }
         let reported = trace::reported(outline.trace, !identity.privileged);
         let options = CallOptions { has_root: identity.others.is_some(), ..CallOptions::default() };
         Ok(Self { outer, landlock, likely_filter: CallFilter::compile(options, reported)? })
@@ -163,7 +172,9 @@ impl<'a> Keeper<'a> {
             };
             grants = Some(Grants::new(&plan.nodes, writable, mounts)?);
         }
-        network::raise_loopback()?;
+        if identity.privileged {
+            Network::prepare()?;
+        }
         let mut trace = Trace::start(setup.trace, tracer, &profile, helps_renames)?;
         let network = Network::start(&setup.network, &control.streams, &trace.names)?;
 
@@ -192,6 +203,8 @@ impl<'a> Keeper<'a> {
             context,
             calls: BTreeMap::new(),
             has_one_call: setup.has_one_call,
+            is_on_host,
+            busy_since: None,
             is_slow_to_unmount: is_on_host && layout.is_durable,
             amender,
             watchers,
@@ -218,12 +231,16 @@ impl Keeper<'_> {
                 }
                 self.control.flush()?;
                 self.network.finish();
-                return Ok(());
+                if self.is_on_host && self.has_one_call {
+                    self.control.send(&FromKeeper::Finished)?;
+                }
+                return self.control.flush();
             }
             self.control.write()?;
             self.watchers.update(self.calls.keys().next_back().copied())?;
             if !self.has_one_call && !self.stopping {
                 self.supply.prepare(self.is_idle(), &mut self.context, &mut self.trace);
+                self.forget_names_ahead()?;
             }
             let all_ready = self.wait()?;
             streak = if matches!(all_ready[..], [Ready::Call(_, Watch::Filter)]) { streak + 1 } else { 0 };
@@ -242,6 +259,13 @@ impl Keeper<'_> {
                 }
             }
         }
+    }
+
+    /// The overlay takes a millisecond to forget a thousand names, which the next call need not wait for. It still forgets
+    /// again as that call starts.
+    fn forget_names_ahead(&mut self) -> Result<()> {
+        let spell = self.busy_since.take_if(|_| self.calls.is_empty()).map(|since| since.elapsed());
+        if self.is_on_host && spell.is_some_and(|spell| spell > BUSY_SPELL) { self.refresh() } else { Ok(()) }
     }
 
     /// Whether no command runs. Jobs may.
@@ -305,6 +329,7 @@ impl Keeper<'_> {
     fn tend(&mut self, id: CallId, watch: Watch) -> Result<()> {
         let Some(call) = self.calls.get_mut(&id) else { return Ok(()) };
         let mut services = Services {
+            ends_with_call: self.is_on_host && self.has_one_call,
             context: &self.context,
             trace: &mut self.trace,
             control: self.control,
@@ -439,6 +464,7 @@ impl Keeper<'_> {
                 self.supply.take(&mut self.context, &mut self.trace)?
             }
         };
+        self.busy_since.get_or_insert_with(Instant::now);
         Call::start(id, request, timeout, standby, &self.context)
     }
 

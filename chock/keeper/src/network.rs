@@ -40,11 +40,16 @@ pub enum Network {
 }
 
 impl Network {
-    /// Loopback must be up, and no call running yet.
+    /// For a keeper that has left the host's network.
+    pub fn prepare() -> Result<()> {
+        chock_confine::network::raise_loopback()?;
+        namespace::add_route().during(LAYER, "add the relay's route")
+    }
+
+    /// Comes after [`Self::prepare`], and before any call.
     pub fn start(setup: &NetworkSetup, streams: &Streams, names: &Names) -> Result<Self> {
         // Where this fails, the ports below 1024 stay closed, as they are for any user.
         _ = tune(namespace::FIRST_FREE_PORT);
-        namespace::add_route().during(LAYER, "add the relay's route")?;
         if setup.is_closed {
             return Ok(Tripwire::new()
                 .during(LAYER, "watch for the first packet")

@@ -8,9 +8,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use chock_common::Context as _;
+use chock_confine::sys::{is_ignored, is_pending_signal};
 use chock_wire::{Call, Terminal, WindowSize};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, poll};
 use serde::{Deserialize, Serialize};
 
 use super::screen::Screen;
@@ -58,17 +60,9 @@ impl Steer {
     }
 }
 
-/// Whether a signal is in one of the sets that /proc/self/status lists.
-pub fn listed_in(set: &str) -> impl Fn(&Signal) -> bool + use<> {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix(set)?.trim(), 16).ok());
-    move |signal| mask.unwrap_or(0) & 1 << (*signal as u32 - 1) != 0
-}
-
 /// The signals to pass on. One that chock was started to ignore, as under `nohup`, stays ignored.
 fn handled() -> SigSet {
-    let is_ignored = listed_in("SigIgn:");
-    let is_heeded = |signal: &Signal| !is_ignored(signal);
+    let is_heeded = |signal: &Signal| !is_ignored(*signal);
     ENDING.into_iter().chain(OTHERS).filter(is_heeded).chain([Signal::SIGWINCH, Signal::SIGCONT]).collect()
 }
 
@@ -91,7 +85,7 @@ impl Caller {
 
     /// Whether a signal that asks to end is being held back.
     pub fn is_asked_to_end() -> bool {
-        ENDING.iter().any(listed_in("ShdPnd:"))
+        ENDING.into_iter().any(is_pending_signal)
     }
 
     pub fn call(&self, args: Vec<OsString>, directory: &Path) -> Call {
@@ -120,6 +114,13 @@ impl Caller {
             (self.screen, output) = (Some(screen), to_screen);
         }
         Ok([input, output, copy(&io::stderr())?].map(Some))
+    }
+
+    /// Waits until `answer` is readable. Returns false, and sooner, as soon as there may be anything to pass on.
+    pub fn is_left_alone_until(&self, answer: impl AsFd) -> bool {
+        let mut polled = [PollFd::new(&self.signals, PollFlags::IN), PollFd::new(&answer, PollFlags::IN)];
+        let has_no_terminal = self.terminal.is_none() && self.keyboard.is_none();
+        has_no_terminal && poll(&mut polled, None).is_ok() && polled[0].revents().is_empty()
     }
 
     /// Passes signals and resizes to `steer` until `wait` returns.

@@ -49,6 +49,8 @@ pub struct EventLoop {
     answer_by: Option<Instant>,
     /// Set once the sandbox is built.
     enforced: Option<Enforced>,
+    /// Whether the keeper has nothing left to do but exit.
+    has_finished: bool,
 }
 
 impl EventLoop {
@@ -74,6 +76,7 @@ impl EventLoop {
             save_requests,
             answer_by: None,
             enforced: None,
+            has_finished: false,
         };
         (event_loop, saves)
     }
@@ -86,6 +89,7 @@ impl EventLoop {
         };
         tracing::debug!("the inside is up");
         self.keeper.control.send(&ToKeeper::Setup(setup()?.into()))?;
+        self.workspace.start_maintenance()?;
         let FromKeeper::Ready(enforced) = self.next_within(BUILD)? else {
             return Err(violation("it spoke before it was ready"));
         };
@@ -125,7 +129,9 @@ impl EventLoop {
     }
 
     fn serve(&mut self) -> Result<()> {
-        while let Some(message) = self.next()? {
+        while !self.has_finished
+            && let Some(message) = self.next()?
+        {
             self.dispatch(message)?;
         }
         let table = self.calls.table();
@@ -134,10 +140,12 @@ impl EventLoop {
         if was_asked { Ok(()) } else { Err(self.keeper.machine.explain_end("ended unexpectedly")) }
     }
 
-    /// Makes sure that nothing runs any more, and tells whoever waits.
+    /// Makes sure that no call runs any more, and tells whoever waits.
     pub fn close(&mut self, failure: Option<Error>) {
-        self.keeper.kill();
-        self.keeper.machine.launcher().wait();
+        if failure.is_some() || !self.has_finished {
+            self.keeper.kill();
+            self.keeper.machine.launcher().wait();
+        }
         self.streams.close();
         self.network = None;
         let error = failure.clone().unwrap_or_else(|| Error::state("the sandbox has stopped"));
@@ -196,7 +204,13 @@ impl EventLoop {
                 Ok(())
             }
             FromKeeper::NoRelay(failure) => self.report_missing_relay(&failure.into()),
-            FromKeeper::Unmounting if self.endings.has_own_disk => Err(violation("it has nothing on the host's disk")),
+            FromKeeper::Unmounting | FromKeeper::Finished if self.endings.has_own_disk => {
+                Err(violation("it spoke as a keeper on the host"))
+            }
+            FromKeeper::Finished => {
+                self.has_finished = true;
+                Ok(())
+            }
             FromKeeper::Unmounting => {
                 self.calls.allow_for_stopping(UNMOUNTING);
                 Ok(())

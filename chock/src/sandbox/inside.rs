@@ -55,6 +55,9 @@ fn start_machine(
         restoring.put_in_place(spec, stored)?;
     }
     let workspace = Session::begin(&resolved.workspace, stored, policy.settings.disk().value.bytes())?;
+    if policy.settings.driver().has_guest() {
+        workspace.start_maintenance()?;
+    }
     let Begun { link: (link, inner_link), launcher } =
         if let Beginning::Afresh(Some(begun)) = beginning { begun? } else { driver::begin(policy)? };
     let request =
@@ -193,10 +196,16 @@ impl Inside {
         })
     }
 
-    /// Ends every call, and waits until nothing runs.
+    /// Ends every call, and waits until none runs. The mounts of a sandbox with one call may still be going.
     pub fn stop(&mut self) {
         self.calls().begin_stop();
         self.join();
+    }
+
+    /// Returns once the machine has gone, with its mounts.
+    pub fn end_machine(&self) {
+        self.calls().keeper.kill();
+        self.machine().launcher().wait();
     }
 
     /// The same before a restore, when nobody wants the changes. Returns what the disk holds, if that is known.
@@ -230,8 +239,7 @@ impl Inside {
 /// For a start that fails halfway. Other parts may still hold the machine, so dropping them would not end it.
 impl Drop for Inside {
     fn drop(&mut self) {
-        self.calls().keeper.kill();
-        self.machine().launcher().wait();
+        self.end_machine();
         self.join();
     }
 }

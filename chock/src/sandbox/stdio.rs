@@ -1,8 +1,9 @@
 //! Copies a call's standard streams to and from the caller's files. Those may block, so each has a thread.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{Builder, JoinHandle};
@@ -11,6 +12,7 @@ use chock_common::Context as _;
 use chock_wire::{CHUNK_BYTES, CallId, Stream, TAIL_BYTES, ToKeeper, WINDOW_BYTES};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::control::violation;
@@ -33,8 +35,14 @@ pub struct Feeder {
     source: Option<(File, OwnedFd)>,
 }
 
+/// Programs that run commands give most of them this for input, and it takes no thread to find that it is empty.
+fn is_null_device(file: &File) -> bool {
+    file.metadata().is_ok_and(|it| it.file_type().is_char_device() && it.rdev() == rustix::fs::makedev(1, 3))
+}
+
 impl InputStream {
     pub fn new(source: Option<File>) -> Result<(Self, Feeder)> {
+        let source = source.filter(|source| !is_null_device(source));
         let pipe = source.as_ref().map(|_| pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)).transpose();
         let (nudged, nudge) = pipe.doing("create a pipe")?.unzip();
         let in_flight = Arc::new(AtomicUsize::new(0));
@@ -68,13 +76,14 @@ impl Feeder {
         let feed = move || {
             // In the background, a read of the terminal then fails instead of stopping chock.
             _ = SigSet::from(Signal::SIGTTIN).thread_block();
-            let mut buffer = vec![0; CHUNK_BYTES];
+            let mut buffer = Vec::with_capacity(CHUNK_BYTES);
             while let Some(count) = read_when_there_is_room(&source, &nudged, &self.in_flight, &mut buffer) {
                 if count == 0 {
                     return keeper.tell(&ToKeeper::InputEnd(id));
                 }
                 self.in_flight.fetch_add(count, Ordering::SeqCst);
-                keeper.tell(&ToKeeper::Input(id, buffer[..count].into()));
+                keeper.tell(&ToKeeper::Input(id, buffer.clone()));
+                buffer.clear();
             }
         };
         Ok(Builder::new().spawn(feed).map(drop).doing("start a thread")?)
@@ -83,10 +92,10 @@ impl Feeder {
 
 /// `None` once the call has ended. A source that fails has ended too.
 fn read_when_there_is_room(
-    mut source: &File,
+    source: &File,
     nudged: &OwnedFd,
     in_flight: &AtomicUsize,
-    buffer: &mut [u8],
+    buffer: &mut Vec<u8>,
 ) -> Option<usize> {
     loop {
         let has_room = in_flight.load(Ordering::SeqCst) < WINDOW_BYTES;
@@ -97,8 +106,8 @@ fn read_when_there_is_room(
         } else if !polled[0].revents().is_empty() {
             _ = rustix::io::read(nudged, &mut [0; 64]);
         } else {
-            match source.read(buffer) {
-                Err(error) if matches!(error.kind(), io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock) => {}
+            match rustix::io::read(source, rustix::buffer::spare_capacity(buffer)) {
+                Err(Errno::INTR | Errno::AGAIN) => {}
                 read => return Some(read.unwrap_or(0)),
             }
         }

@@ -237,7 +237,7 @@ impl Sandbox {
         self.inside.stop();
         // The broker records its last connections as it is dropped, which must come before the end.
         drop(network);
-        tracing::debug!("its processes have ended");
+        tracing::debug!("its calls have ended");
         let log = self.inside.log();
         let logged = log.record(Source::Chock, Event::Stop).and_then(|()| log.lock().seal());
         let stored = &self.stored;
@@ -245,13 +245,14 @@ impl Sandbox {
         let checkpoints = CheckpointStore::of(stored);
         // A fork that has undone what it inherited has no changes, and only its own layer says so.
         let is_kept = !checkpoints.is_empty() || stored.record.lineage.is_some();
-        match self.workspace().end(is_kept) {
+        match self.workspace().end(is_kept, || self.inside.end_machine()) {
             Some(summary) => self.add_late_notes([summary]),
             None if !is_kept => workspace::discard(stored, &self.lock)?,
             None => {}
         }
         _ = checkpoints.free_pages(Vec::new());
         self.add_late_notes(retention::after_stop(&self.spec.policy, stored, &self.lock));
+        self.inside.end_machine();
         tracing::debug!("the log is sealed, and the workspace put away");
         logged
     }

@@ -26,6 +26,8 @@ const SAVE_SHARE: u32 = 50;
 #[derive(Debug)]
 pub struct Maintenance {
     work: Arc<Work>,
+    /// The other end of `listed`, until the thread takes it.
+    unstarted: Mutex<Option<Sender<()>>>,
     thread: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
     /// It is closed once the project is listed.
     listed: Mutex<Receiver<()>>,
@@ -53,12 +55,19 @@ pub struct State {
 }
 
 impl Maintenance {
-    pub fn start(work: Work) -> Result<Self> {
-        let work = Arc::new(work);
-        let ((stop, stopped), (is_listing, listed)) = (mpsc::channel(), mpsc::channel());
-        let own = Arc::clone(&work);
-        let thread = crate::background::spawn("chock-maintenance", move || own.run(is_listing, &stopped))?;
-        Ok(Self { work, thread: Mutex::new(Some((stop, thread))), listed: Mutex::new(listed) })
+    pub fn new(work: Work) -> Self {
+        let (is_listing, listed) = mpsc::channel();
+        let (unstarted, listed) = (Mutex::new(Some(is_listing)), Mutex::new(listed));
+        Self { work: Arc::new(work), unstarted, thread: Mutex::default(), listed }
+    }
+
+    /// Starts the thread, the first time that it is called.
+    pub fn start(&self) -> Result<()> {
+        let Some(is_listing) = lock(&self.unstarted).take() else { return Ok(()) };
+        let (work, (stop, stopped)) = (Arc::clone(&self.work), mpsc::channel());
+        let thread = crate::background::spawn("chock-maintenance", move || work.run(is_listing, &stopped))?;
+        *lock(&self.thread) = Some((stop, thread));
+        Ok(())
     }
 
     /// Gives the listing up to `patience` to finish. What it lists before the first call needs no other proof.

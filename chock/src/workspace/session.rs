@@ -76,13 +76,19 @@ impl Session {
             max_bytes,
             live: Live::new(&setup.rules),
             inbox: Inbox::default(),
-            maintenance: (record.form != Form::InPlace).then(work).map(Maintenance::start).transpose()?,
+            maintenance: (record.form != Form::InPlace).then(work).map(Maintenance::new),
             followed: Mutex::new(to_follow(setup, stored, &record)?),
             has_one_call: setup.has_one_call,
             is_new,
             warnings: setup.warnings.iter().cloned().chain(warnings).collect(),
             record,
         })
+    }
+
+    /// Begins the work in the background, unless it has begun. A native keeper should have its plan first, or the two
+    /// compete for the processor that is to send it.
+    pub fn start_maintenance(&self) -> Result<()> {
+        self.maintenance.as_ref().map_or(Ok(()), Maintenance::start)
     }
 
     /// Returns once any later change to the project can be told from an earlier one. Call it before the first call.
@@ -172,8 +178,8 @@ impl Session {
 
     /// For a sandbox that has stopped: records the base of each change while it is fresh, gets the changes onto the
     /// disk, and says what there is. `None` means that nothing would be lost with the workspace, which is then flushed
-    /// only if it `stays` all the same.
-    pub fn end(&self, stays: bool) -> Option<String> {
+    /// only if it `stays` all the same. `await_unmount` is called before any changes are read.
+    pub fn end(&self, stays: bool, await_unmount: impl FnOnce()) -> Option<String> {
         self.stop_maintenance();
         let (stored, name) = (&self.stored, &self.stored.record.name);
         if !stays && self.record.is_untouched(stored) {
@@ -186,6 +192,7 @@ impl Session {
             }
             return None;
         }
+        await_unmount();
         let error = match self.put_away(stays) {
             Ok(summary) => return summary,
             Err(error) => error,
@@ -270,7 +277,7 @@ mod tests {
                 send(Opening::Tree { tree: 0, is_last: true, is_unchanged: false, has_renames: false }, b"cut");
             }
             send(Opening::Failed, b"cannot open \x1b");
-            let said = session.end(false).unwrap();
+            let said = session.end(false, || ()).unwrap();
             assert!(said.contains(r"(the guest says: cannot open \x1b)"), "{said}");
         }
     }

@@ -16,6 +16,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const MAX_DESCRIPTORS: usize = 10;
+/// A packet with a value starts with its length. The value itself follows if it has at most this many bytes.
+const SMALL_VALUE_BYTES: usize = 4000;
 
 pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
@@ -52,9 +54,12 @@ pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<(&[u8], Vec<O
     Ok((buffer.get(..received.bytes).unwrap_or_default(), descriptors))
 }
 
-/// Sends a value of any size, as a file in memory that comes before the other descriptors.
+/// Sends a value of any size. A large one goes as a file in memory, which comes before the other descriptors.
 pub fn send_value(socket: impl AsFd, value: &impl Serialize, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
     let bytes = postcard::to_stdvec(value).map_err(io::Error::other)?;
+    if bytes.len() <= SMALL_VALUE_BYTES {
+        return send(socket, &[&bytes.len().to_ne_bytes()[..], &bytes].concat(), descriptors);
+    }
     let mut file = File::from(memfd_create("value", MemfdFlags::CLOEXEC)?);
     file.write_all(&bytes)?;
     send(socket, &bytes.len().to_ne_bytes(), &[&[file.as_fd()], descriptors].concat())
@@ -62,17 +67,33 @@ pub fn send_value(socket: impl AsFd, value: &impl Serialize, descriptors: &[Borr
 
 /// The other side of [`send_value`]. The sender is trusted.
 pub fn receive_value<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<(T, Vec<OwnedFd>)> {
-    let mut length = [0; size_of::<usize>()];
-    let mut descriptors = receive(socket, &mut length)?.1.into_iter();
-    let file = File::from(descriptors.next().ok_or(io::ErrorKind::UnexpectedEof)?);
-    let mut bytes = vec![0; usize::from_ne_bytes(length)];
-    file.read_exact_at(&mut bytes, 0)?;
+    let mut buffer = [0; size_of::<usize>() + SMALL_VALUE_BYTES];
+    let (packet, descriptors) = receive(socket, &mut buffer)?;
+    let (length, small) = packet.split_first_chunk().ok_or(io::ErrorKind::UnexpectedEof)?;
+    let (mut bytes, mut descriptors) = (small.to_vec(), descriptors.into_iter());
+    if usize::from_ne_bytes(*length) > SMALL_VALUE_BYTES {
+        bytes.resize(usize::from_ne_bytes(*length), 0);
+        File::from(descriptors.next().ok_or(io::ErrorKind::UnexpectedEof)?).read_exact_at(&mut bytes, 0)?;
+    }
     Ok((postcard::from_bytes(&bytes).map_err(io::Error::other)?, descriptors.collect()))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_value_of_any_size_comes_with_its_own_descriptors() {
+        let (one, other) = pair().unwrap();
+        for length in (SMALL_VALUE_BYTES - 4..SMALL_VALUE_BYTES + 4).chain([0, 1 << 20]) {
+            let text = "x".repeat(length);
+            send_value(&one, &text, &[one.as_fd()]).unwrap();
+            let (received, descriptors) = receive_value::<String>(&other).unwrap();
+            assert!(received == text && descriptors.len() == 1, "{length}");
+        }
+        drop(one);
+        assert_eq!(receive_value::<String>(&other).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+    }
 
     #[test]
     fn a_packet_that_does_not_fit_is_an_error_and_the_next_is_whole() {

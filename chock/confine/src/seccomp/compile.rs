@@ -7,27 +7,20 @@ use std::io;
 
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
-    sock_filter,
 };
 
-use super::{Action, Entry, Listener, Table};
+use super::assemble::{Assembler, JUMP_IF_AT_LEAST, JUMP_IF_EQUAL, LOAD, Label};
+use super::{Action, Exception, Listener, Table};
 use crate::arch::{AUDIT_ARCH, FIRST_FOREIGN_NUMBER, SECCOMP_TARGET};
 use crate::{During, Layer, Result, sys};
-
-const LOAD: u16 = 0x20;
-const JUMP: u16 = 0x05;
-const JUMP_IF_EQUAL: u16 = 0x15;
-const JUMP_IF_AT_LEAST: u16 = 0x35;
-const RETURN: u16 = 0x06;
 
 const NUMBER_OFFSET: u32 = 0;
 const ARCHITECTURE_OFFSET: u32 = 4;
 /// The number -1, which a debugger writes to skip a call.
 const SKIPPED: u32 = u32::MAX;
-
-fn statement(code: u16, k: u32) -> sock_filter {
-    sock_filter { code, jt: 0, jf: 0, k }
-}
+/// seccompiler has no action for a listener, so it gets these two stand-ins, which are then replaced.
+const USUAL: SeccompAction = SeccompAction::Trace(0);
+const EXCEPTIONAL: SeccompAction = SeccompAction::Trace(1);
 
 #[derive(Clone, Debug)]
 pub struct Filter {
@@ -56,46 +49,40 @@ impl Table {
             Action::Kill => kill,
             Action::Notify => libc::SECCOMP_RET_USER_NOTIF,
         };
-        let unlisted = vec![statement(RETURN, verdict(self.otherwise))];
+        let mut code = Assembler::default();
+        let (unlisted, foreign) = (code.verdict(verdict(self.otherwise)), code.verdict(libc::SECCOMP_RET_KILL_PROCESS));
         // Each run is the first number that a block of code answers for.
-        let mut runs = vec![(0, unlisted.clone())];
+        let mut runs = vec![(0, unlisted)];
         for (number, entry) in &self.entries {
-            let first = u32::try_from(*number).map_err(io::Error::other)?;
+            let (first, usual) = (u32::try_from(*number).map_err(io::Error::other)?, verdict(entry.action));
+            let block = match entry.exception.as_ref().filter(|exception| !exception.cases.is_empty()) {
+                Some(exception) => {
+                    let tests = tests_of_arguments(*number, exception).map_err(io::Error::other)?;
+                    let known = [(ARCHITECTURE_OFFSET, AUDIT_ARCH), (NUMBER_OFFSET, first)];
+                    let is_exceptional = |answer| answer == u32::from(EXCEPTIONAL);
+                    code.copy(&tests, &known, |it| if is_exceptional(it) { verdict(exception.action) } else { usual })?
+                }
+                None => code.verdict(usual),
+            };
             runs.pop_if(|(start, _)| *start == first);
-            runs.extend([
-                (first, block(*number, entry, verdict).map_err(io::Error::other)?),
-                (first + 1, unlisted.clone()),
-            ]);
+            runs.extend([(first, block), (first + 1, unlisted)]);
         }
-        runs.extend([
-            (FIRST_FOREIGN_NUMBER, vec![statement(RETURN, libc::SECCOMP_RET_KILL_PROCESS)]),
-            (SKIPPED, unlisted),
-        ]);
-        runs.dedup_by(|later, earlier| later.1 == earlier.1);
+        runs.extend([(FIRST_FOREIGN_NUMBER, foreign), (SKIPPED, unlisted)]);
+        runs.dedup_by_key(|(_, block)| *block);
 
-        let mut program = vec![
-            statement(LOAD, ARCHITECTURE_OFFSET),
-            sock_filter { code: JUMP_IF_EQUAL, jt: 1, jf: 0, k: AUDIT_ARCH },
-            statement(RETURN, libc::SECCOMP_RET_KILL_PROCESS),
-            statement(LOAD, NUMBER_OFFSET),
-        ];
-        program.extend(search(&runs)?);
-        Ok(program)
+        let search = search(&mut code, &runs);
+        let native = code.step(LOAD, NUMBER_OFFSET, search);
+        let check = code.branch(JUMP_IF_EQUAL, AUDIT_ARCH, native, foreign);
+        let first = code.step(LOAD, ARCHITECTURE_OFFSET, check);
+        Ok(code.finish(first))
     }
 }
 
-/// The code that answers for one call.
-fn block(
+/// A whole filter for one call, which answers [`USUAL`] or [`EXCEPTIONAL`].
+fn tests_of_arguments(
     number: i64,
-    entry: &Entry,
-    verdict: impl Fn(Action) -> u32,
+    exception: &Exception,
 ) -> std::result::Result<BpfProgram, seccompiler::BackendError> {
-    // seccompiler has no action for a listener, so it gets two stand-ins, which are then replaced.
-    const USUAL: SeccompAction = SeccompAction::Trace(0);
-    const EXCEPTIONAL: SeccompAction = SeccompAction::Trace(1);
-    let Some(exception) = entry.exception.as_ref().filter(|exception| !exception.cases.is_empty()) else {
-        return Ok(vec![statement(RETURN, verdict(entry.action))]);
-    };
     let condition = |test: &super::Test| {
         let (width, comparison) = match u32::try_from(test.mask) {
             Ok(u32::MAX) => (SeccompCmpArgLen::Dword, SeccompCmpOp::Eq),
@@ -109,33 +96,18 @@ fn block(
         .iter()
         .map(|case| SeccompRule::new(case.iter().map(condition).collect::<std::result::Result<_, _>>()?));
     let rules = [(number, rules.collect::<std::result::Result<_, _>>()?)].into();
-    let mut program = BpfProgram::try_from(SeccompFilter::new(rules, USUAL, EXCEPTIONAL, SECCOMP_TARGET)?)?;
-    for instruction in program.iter_mut().filter(|instruction| instruction.code == RETURN) {
-        if instruction.k == u32::from(USUAL) {
-            instruction.k = verdict(entry.action);
-        } else if instruction.k == u32::from(EXCEPTIONAL) {
-            instruction.k = verdict(exception.action);
-        }
-    }
-    Ok(program)
+    SeccompFilter::new(rules, USUAL, EXCEPTIONAL, SECCOMP_TARGET)?.try_into()
 }
 
-fn search(runs: &[(u32, BpfProgram)]) -> io::Result<BpfProgram> {
+/// `runs` must not be empty.
+fn search(code: &mut Assembler, runs: &[(u32, Label)]) -> Label {
     let (low, high) = runs.split_at(runs.len() / 2);
-    let (k, block) = high.first().ok_or(io::ErrorKind::InvalidInput)?;
+    let (first, block) = high[0];
     if low.is_empty() {
-        return Ok(block.clone());
+        return block;
     }
-    let (low, high) = (search(low)?, search(high)?);
-    let branch = match u8::try_from(low.len()) {
-        Ok(jt) => vec![sock_filter { code: JUMP_IF_AT_LEAST, jt, jf: 0, k: *k }],
-        // A conditional jump reaches 255 instructions at most.
-        Err(_) => vec![
-            sock_filter { code: JUMP_IF_AT_LEAST, jt: 0, jf: 1, k: *k },
-            statement(JUMP, low.len().try_into().map_err(io::Error::other)?),
-        ],
-    };
-    Ok([branch, low, high].concat())
+    let (high, low) = (search(code, high), search(code, low));
+    code.branch(JUMP_IF_AT_LEAST, first, high, low)
 }
 
 impl Filter {
@@ -169,9 +141,11 @@ impl Filter {
 #[cfg(test)]
 mod tests {
     use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_USER_NOTIF};
+    use seccompiler::sock_filter;
 
     use super::*;
-    use crate::seccomp::{CallOptions, Mark};
+    use crate::seccomp::assemble::{AND, JUMP, RETURN};
+    use crate::seccomp::{CallOptions, Entry, Mark, Test};
 
     /// Runs a filter as the kernel would.
     fn run(filter: &Filter, architecture: u32, number: u32, arguments: [u64; 6]) -> u32 {
@@ -184,7 +158,7 @@ mod tests {
             next += 1;
             match code {
                 LOAD => accumulator = u32::from_le_bytes(data[k as usize..][..4].try_into().unwrap()),
-                0x54 => accumulator &= k,
+                AND => accumulator &= k,
                 JUMP => next += k as usize,
                 JUMP_IF_EQUAL => next += branch(accumulator == k),
                 JUMP_IF_AT_LEAST => next += branch(accumulator >= k),
@@ -220,7 +194,14 @@ mod tests {
         let monitor =
             Table::for_monitor(&[(libc::SYS_read, "read", "test"), (libc::SYS_mmap, "mmap", "test")], &[0xae80]);
         let reporting = Table::for_call(options[0]).reporting(&[libc::SYS_openat, libc::SYS_sendmsg], Mark([7, 8]));
-        options.into_iter().map(Table::for_call).chain([monitor, reporting]).collect()
+        let everything = Table::for_call(options[1]).reporting(&Vec::from_iter(0..1024), Mark([7, 8]));
+        // No two of its calls share code, so most jumps need a relay.
+        let mut long = Table::for_call(options[0]);
+        for number in 0..400_u32 {
+            let cases = vec![vec![Test::equals(0, number), Test::has(1, 6)], vec![Test::equals(0, 1)]];
+            long.except(number.into(), Action::Fail(number.cast_signed() + 1), "test", cases);
+        }
+        options.into_iter().map(Table::for_call).chain([monitor, reporting, everything, long]).collect()
     }
 
     #[test]

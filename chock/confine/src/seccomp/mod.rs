@@ -1,5 +1,6 @@
 //! System call filters. A [`Table`] is data; it compiles to BPF, and a test holds the two equal.
 
+mod assemble;
 mod broker_table;
 mod call_table;
 mod compile;

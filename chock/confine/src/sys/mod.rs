@@ -15,8 +15,8 @@ pub use kernel::{ask_file_server, reseed_kernel};
 pub use names::{is_static, use_built_in_name_services};
 pub(crate) use process::clone;
 pub use process::{
-    block_signals, close_all_except, close_on_exec_from, exit, restore_default_actions, unblock_signals,
-    unblock_signals_in, wait_for_signal, wipe_inheritance,
+    block_signals, close_all_except, close_on_exec_from, exit, is_ignored, is_pending_signal, restore_default_actions,
+    unblock_signals, unblock_signals_in, wait_for_signal, wipe_inheritance,
 };
 pub(crate) use seccomp::{answer, install_with_listener, is_pending, receive_notification, send_marked, wake_in_turn};
 

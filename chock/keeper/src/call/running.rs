@@ -46,6 +46,8 @@ pub struct Services<'a, 'keeper> {
     pub trace: &'a mut Trace<'keeper>,
     pub control: &'a mut Control,
     pub renamer: &'a mut Renamer,
+    /// Whether the keeper's own exit follows, and reaps the call's PID 1.
+    pub ends_with_call: bool,
 }
 
 pub struct Call {
@@ -225,8 +227,10 @@ impl Call {
                     // Its namespaces take a while to go, and the caller need not wait for that.
                     keeper.control.write()?;
                     reaper.signal(Signal::KILL);
-                    keeper.trace.restarter.tend_until_ended(reaper);
-                    reaper.wait()?;
+                    if !keeper.ends_with_call {
+                        keeper.trace.restarter.tend_until_ended(reaper);
+                        reaper.wait()?;
+                    }
                 }
                 return Ok(flow);
             }
@@ -282,7 +286,7 @@ impl Call {
     }
 
     fn answer_filter(&mut self, keeper: &mut Services<'_, '_>) -> Result<()> {
-        let Services { context, trace, control, renamer } = keeper;
+        let Services { context, trace, control, renamer, .. } = keeper;
         let Some(listener) = &self.listener else { return Ok(()) };
         let Some(held) = listener.receive().during(Layer::Seccomp, "hear from a call's filter")? else { return Ok(()) };
         let (number, arguments) = (held.number, held.arguments);

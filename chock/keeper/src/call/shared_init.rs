@@ -99,6 +99,7 @@ fn enter(requests: &OwnedFd, context: &CallContext<'_>, birth: Birth) -> Result<
 fn serve(requests: &OwnedFd, context: &mut CallContext<'_>) -> io::Result<()> {
     let exits = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     let mut commands: HashMap<Pid, (u64, OwnedFd)> = HashMap::new();
+    let mut has_new_mounts = true;
     loop {
         let mut polled = [PollFd::new(requests, PollFlags::IN), PollFd::new(&exits, PollFlags::IN)];
         rustix::io::retry_on_intr(|| poll(&mut polled, None))?;
@@ -112,6 +113,11 @@ fn serve(requests: &OwnedFd, context: &mut CallContext<'_>) -> io::Result<()> {
             continue;
         }
         let (request, mut descriptors) = packet::receive_value(requests)?;
+        match request {
+            Request::Extend(_) | Request::Mount(_) => has_new_mounts = true,
+            Request::Fork(_) if std::mem::take(&mut has_new_mounts) => context.profile.load_rules_for_all(),
+            Request::Fork(_) | Request::Signal(..) => {}
+        }
         match (request, descriptors.pop()) {
             (Request::Fork(number), Some(socket)) => match fork_command(&socket, context) {
                 Ok(pid) => _ = commands.insert(pid, (number, socket)),

@@ -100,7 +100,7 @@ impl CursorFile {
 
 /// A signal that chock was started to ignore, as under `nohup`, would still be queued if it were blocked.
 fn is_heeded(signal: &Signal) -> bool {
-    !crate::cli::caller::listed_in("SigIgn:")(signal)
+    !chock_confine::sys::is_ignored(*signal)
 }
 
 pub struct Query<'a> {

@@ -91,8 +91,14 @@ impl Exec {
         let request = Request::Attach(call, self.timeout.map(Timeout::duration));
         protocol::ask(&stream, &request, &streams.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
         drop(streams);
-        let steering = stream.try_clone().doing("copy a socket")?;
-        match caller.steer_until(move |order| _ = protocol::send(&steering, &order), || protocol::reply(&stream))? {
+        // Most calls get no signal, and then need no thread to pass one on.
+        let reply = if caller.is_left_alone_until(&stream) {
+            protocol::reply(&stream)
+        } else {
+            let steering = stream.try_clone().doing("copy a socket")?;
+            caller.steer_until(move |order| _ = protocol::send(&steering, &order), || protocol::reply(&stream))
+        };
+        match reply? {
             Reply::Ended(exit) => Ok(exit),
             _ => Err(protocol::unexpected()),
         }

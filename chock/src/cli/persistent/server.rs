@@ -123,8 +123,8 @@ impl Server {
             Err(error) => return drop(protocol::send(stream, &Reply::Failed(error.to_string()))),
         };
         let reply = match request {
-            Request::Attach(call, timeout) => self.attach(stream, (call, timeout), streams, true).map(Some),
-            Request::Call(call, timeout) => self.attach(stream, (call, timeout), streams, false).map(Some),
+            Request::Attach(call, timeout) => self.attach(stream, (call, timeout), streams, true).map(|()| None),
+            Request::Call(call, timeout) => self.attach(stream, (call, timeout), streams, false).map(|()| None),
             Request::Directory => self.with_sandbox(|sandbox| Ok(Some(Reply::Directory(sandbox.directory().into())))),
             Request::Stop => {
                 self.ask_to_stop();
@@ -203,13 +203,14 @@ impl Server {
         self.with_sandbox(|sandbox| sandbox.call(call, stdio))
     }
 
+    /// Replies when the call has ended. An error means that it did not start.
     fn attach(
         &self,
         stream: &UnixStream,
         (mut call, timeout): (Call, Timeout),
         streams: Vec<File>,
         is_attended: bool,
-    ) -> Result<Reply> {
+    ) -> Result<()> {
         let streams =
             <[File; 3]>::try_from(streams).map_err(|_| Error::state("the request came without its streams"))?;
         if let Some(program) = call.args.first_mut().filter(|program| !is_attended && *program == protocol::SHELL) {
@@ -234,10 +235,10 @@ impl Server {
             if Builder::new().spawn_scoped(scope, steer).is_err() {
                 handle.cancel();
             }
-            let exit = running.wait();
+            _ = protocol::send(stream, &running.wait().map_or_else(Reply::Refused, Reply::Ended));
             _ = stream.shutdown(Shutdown::Read);
-            exit.map(Reply::Ended)
-        })
+        });
+        Ok(())
     }
 
     /// Replies as soon as the call has started, then keeps its output until it ends.
