@@ -3,7 +3,7 @@
 use crate::identity::{self, Identity};
 use crate::process::{self, Child, Namespaces, USER_NAMESPACE_REMEDY};
 use crate::procfs::Proc;
-use crate::root::{self, Entered, Layout};
+use crate::root::{self, Draft, Entered, Layout};
 use crate::{During, Layer, Result, network, users};
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -20,11 +20,13 @@ pub fn fork(identity: Identity, body: impl FnOnce() -> i32) -> Result<Child> {
 }
 
 /// A child of [`fork`] that has done all that needs no plan.
-#[derive(Debug)]
-pub struct Begun(Proc);
+pub struct Begun<'a> {
+    proc: Proc,
+    draft: Option<Draft<'a>>,
+}
 
 /// An ordinary user's process gets its ids and leaves the network here. Root's does that last, after it has mounted.
-pub fn begin(identity: Identity) -> Result<Begun> {
+pub fn begin(identity: Identity) -> Result<Begun<'static>> {
     process::die_with_parent()?;
     let proc = Proc::open()?;
     if !identity.privileged {
@@ -33,19 +35,29 @@ pub fn begin(identity: Identity) -> Result<Begun> {
         }
         network::leave_host()?;
     }
-    Ok(Begun(proc))
+    Ok(Begun { proc, draft: None })
 }
 
-impl Begun {
+impl<'a> Begun<'a> {
+    /// Begins the root with a guess. What fails here is met again, and reported, if the real layout needs it.
+    pub fn with_draft(self, likely: Layout<'a>) -> Self {
+        Self { draft: Draft::build(likely).ok(), ..self }
+    }
+
+    /// What the process must keep open until it has entered.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.draft.iter().flat_map(Draft::descriptors).chain([self.proc.0.as_fd()])
+    }
+
     /// Builds the private root and enters it, and keeps the power to mount there.
-    pub fn enter_root(self, layout: Layout<'_>) -> Result<Entered> {
-        root::enter(layout)
+    pub fn enter_root(&mut self, layout: Layout<'_>) -> Result<Entered> {
+        self.draft.take().map_or_else(|| root::enter(layout), |draft| draft.enter(layout))
     }
 
     /// The same, and afterwards the process has no network, and capabilities in its own user namespace only.
-    pub fn enter(self, layout: Layout<'_>) -> Result<Entered> {
+    pub fn enter(mut self, layout: Layout<'_>) -> Result<Entered> {
         let Identity { inside, outside, privileged, others } = layout.identity;
-        let entered = root::enter(layout)?;
+        let entered = self.enter_root(layout)?;
         if !privileged {
             return Ok(entered);
         }
@@ -56,17 +68,10 @@ impl Begun {
             nix::sched::unshare(Namespaces::CLONE_NEWUSER)
                 .during(Layer::Namespaces, "create a user namespace")
                 .map_err(|error| error.remedy(USER_NAMESPACE_REMEDY))?;
-            identity::map_self(&self.0, inside, outside)?;
+            identity::map_self(&self.proc, inside, outside)?;
         }
         process::die_with_parent()?;
         network::leave_host()?;
         Ok(entered)
-    }
-}
-
-/// What the process must keep open until it has entered.
-impl AsFd for Begun {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.0.as_fd()
     }
 }

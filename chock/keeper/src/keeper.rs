@@ -14,7 +14,7 @@ use chock_confine::seccomp::CallOptions;
 use chock_confine::{During, Error, Layer, Result};
 use chock_confine::{landlock, outer, rlimits, sys};
 use chock_policy::plan::{Amendment, Class, Content, Node, Scratch};
-use chock_wire::{CallId, Ended, Extension, FromKeeper, How, Limit, Outline, Setup, ToKeeper, link};
+use chock_wire::{CallId, Ended, Extension, FromKeeper, How, LikelyRoot, Limit, Outline, Setup, ToKeeper, link};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal, kill_process};
@@ -82,20 +82,24 @@ pub struct Given<'a> {
 /// How a keeper gets its plan.
 pub enum Supervisor<'a> {
     /// It is still making the plan. This is the link.
-    Planning(&'a OwnedFd),
+    Planning(&'a OwnedFd, Option<&'a LikelyRoot>),
     Waiting(&'a mut Control, &'a Setup),
 }
 
 /// What is done before the plan has come.
-struct HeadStart {
-    outer: outer::Begun,
+struct HeadStart<'a> {
+    outer: outer::Begun<'a>,
     landlock: landlock::Version,
     likely_filter: CallFilter,
 }
 
-impl HeadStart {
-    fn make(identity: Identity, outline: Outline) -> Result<Self> {
-        let (outer, landlock) = (outer::begin(identity)?, landlock::Version::of_this_kernel()?);
+impl<'a> HeadStart<'a> {
+    fn make(identity: Identity, outline: Outline, root: Option<&'a LikelyRoot>) -> Result<Self> {
+        let (mut outer, landlock) = (outer::begin(identity)?, landlock::Version::of_this_kernel()?);
+        if let Some(LikelyRoot { nodes, scratch, stays }) = root {
+            let fixed = Layout::fixed(nodes, scratch, identity, Seal::Nothing);
+            outer = outer.with_draft(Layout { is_extensible: *stays, ..fixed });
+        }
         // Root has not left the host's network yet.
         if !identity.privileged {
             Network::prepare()?;
@@ -108,14 +112,15 @@ impl HeadStart {
 
 /// Builds the sandbox and serves it. Returns the keeper's exit status.
 pub fn run(supervisor: &mut Supervisor<'_>, outline: Outline, given: Given<'_>) -> i32 {
-    let head_start = HeadStart::make(given.identity, outline);
+    let likely_root = if let Supervisor::Planning(_, likely) = supervisor { *likely } else { None };
+    let head_start = HeadStart::make(given.identity, outline, likely_root);
     let serve = |control: &mut Control, setup: Result<&Setup>| {
         let served = setup.and_then(|setup| Keeper::enter(control, setup, head_start?, given)?.serve());
         served.inspect_err(|error| control.fail(error)).is_err().into()
     };
     match supervisor {
         Supervisor::Waiting(control, setup) => serve(control, Ok(setup)),
-        Supervisor::Planning(link) => {
+        Supervisor::Planning(link, _) => {
             let Some(mut control) = Control::over(link) else { return 1 };
             match control.wait_for_setup() {
                 Ok(setup) => serve(&mut control, Ok(&setup)),
@@ -127,7 +132,7 @@ pub fn run(supervisor: &mut Supervisor<'_>, outline: Outline, given: Given<'_>) 
 
 impl<'a> Keeper<'a> {
     #[expect(unsafe_code, reason = "a forked child closes the descriptors that it inherited")]
-    fn enter(control: &'a mut Control, setup: &Setup, head_start: HeadStart, given: Given<'a>) -> Result<Self> {
+    fn enter(control: &'a mut Control, setup: &Setup, head_start: HeadStart<'_>, given: Given<'a>) -> Result<Self> {
         let HeadStart { outer, landlock, likely_filter } = head_start;
         let Given { identity, cgroup, birthplace, tracer, launcher, watchers } = given;
         let plan = &setup.plan;
@@ -135,7 +140,7 @@ impl<'a> Keeper<'a> {
             cgroup.descriptors().chain([control.as_fd()]).chain(control.streams.descriptor()).collect();
         keep.extend(tracer.iter().flat_map(|tracer| tracer.descriptors()));
         keep.extend(launcher.as_ref().map(AsFd::as_fd));
-        keep.extend(watchers.descriptors().chain(birthplace.as_ref().map(AsFd::as_fd)).chain([outer.as_fd()]));
+        keep.extend(watchers.descriptors().chain(birthplace.as_ref().map(AsFd::as_fd)).chain(outer.descriptors()));
         // SAFETY: this is a fresh fork. All that it goes on to use is in `keep`, and the rest belongs to the launcher's frames.
         unsafe { sys::close_all_except(&keep) }.during(Layer::Process, "close inherited descriptors")?;
 

@@ -8,7 +8,7 @@ use chock_confine::identity::Identity;
 use chock_confine::outer;
 use chock_confine::{During, Layer, Result};
 use chock_policy::Trace;
-use chock_wire::{Outline, Setup, packet};
+use chock_wire::{LikelyRoot, Outline, Setup, packet};
 use rustix::process::Signal;
 
 use crate::control::Control;
@@ -18,7 +18,7 @@ pub use crate::refresh::HostChanges;
 use crate::{trace, watch};
 
 /// Runs a native sandbox to its end. Signals must be blocked; any that is sent ends the sandbox.
-pub fn run_native(link: &OwnedFd, outline: Outline) {
+pub fn run_native(link: &OwnedFd, outline: Outline, likely: Option<&LikelyRoot>) {
     let on_host = || {
         let identity = Identity { others: outline.others, ..Identity::of_this_process()? };
         Ok(Launch { identity, tracer: None, host_changes: None })
@@ -29,7 +29,8 @@ pub fn run_native(link: &OwnedFd, outline: Outline) {
         if let Err(error) = control.wait_for_setup().and_then(|setup| launch(&mut control, &setup, on_host()?)) {
             control.fail(&error);
         }
-    } else if let Err(error) = on_host().and_then(|launch| watch_over(Supervisor::Planning(link), outline, launch))
+    } else if let Err(error) =
+        on_host().and_then(|launch| watch_over(Supervisor::Planning(link, likely), outline, launch))
         && let Some(mut control) = Control::over(link)
     {
         control.fail(&error);

@@ -53,7 +53,12 @@ pub trait Driver: Sync {
     }
 
     /// Starts what needs no plan, so that it gets ready while the plan is made. `link` is the inside's end.
-    fn begin(&self, _policy: &Policy, _link: &OwnedFd) -> Result<Option<Launcher>> {
+    fn begin(
+        &self,
+        _policy: &Policy,
+        _likely: Option<chock_wire::LikelyRoot>,
+        _link: &OwnedFd,
+    ) -> Result<Option<Launcher>> {
         Ok(None)
     }
 

@@ -45,9 +45,9 @@ pub struct Begun {
     pub launcher: Option<Launcher>,
 }
 
-pub fn begin(policy: &crate::Policy) -> crate::Result<Begun> {
+pub fn begin(policy: &crate::Policy, likely: Option<chock_wire::LikelyRoot>) -> crate::Result<Begun> {
     let link = chock_wire::packet::pair().doing("create a socket pair")?;
-    Ok(Begun { launcher: of(policy.settings.driver()).begin(policy, &link.1)?, link })
+    Ok(Begun { launcher: of(policy.settings.driver()).begin(policy, likely, &link.1)?, link })
 }
 
 /// What the spawner forks for the drivers.

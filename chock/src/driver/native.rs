@@ -8,7 +8,7 @@ use chock_confine::identity::Identity;
 use chock_keeper::grants::MountRequest;
 use chock_policy::Settings;
 use chock_policy::plan::{LimitReport, Node};
-use chock_wire::{Extension, Outline, link, packet};
+use chock_wire::{Extension, LikelyRoot, Outline, link, packet};
 
 use super::interface::{Abilities, Driver, Machine, StartRequest, Started, limit};
 use super::mounts;
@@ -23,9 +23,9 @@ pub const KEEPER: Role = Role { name: "keeper", run: launch };
 
 fn launch(descriptors: Vec<OwnedFd>) {
     if let [link, outline] = descriptors.as_slice()
-        && let Ok((outline, _)) = packet::receive_value(outline)
+        && let Ok(((outline, likely), _)) = packet::receive_value::<(_, Option<LikelyRoot>)>(outline)
     {
-        chock_keeper::launcher::run_native(link, outline);
+        chock_keeper::launcher::run_native(link, outline, likely.as_ref());
     }
 }
 
@@ -45,11 +45,11 @@ impl Driver for Native {
         Ok(if settings.has_all_users() { identity.with_all_users()? } else { identity })
     }
 
-    fn begin(&self, policy: &Policy, link: &OwnedFd) -> Result<Option<Launcher>> {
+    fn begin(&self, policy: &Policy, likely: Option<LikelyRoot>, link: &OwnedFd) -> Result<Option<Launcher>> {
         let (settings, others) = (&policy.settings, self.identity(&policy.settings)?.others);
         let outline = Outline { trace: settings.trace(), limits: settings.limits(), has_disk_cap: true, others };
         let (ours, theirs) = packet::pair().doing("create a socket pair")?;
-        packet::send_value(&ours, &outline, &[]).doing("pass the limits on")?;
+        packet::send_value(&ours, &(outline, likely), &[]).doing("pass the limits on")?;
         spawner::spawn(KEEPER, &[link.as_fd(), theirs.as_fd()]).map(Some)
     }
 

@@ -19,6 +19,7 @@ use chock_confine::identity::Identity;
 use chock_policy::plan::{Class, Content, Node, Plan, Scratch};
 use chock_policy::user::Account;
 use chock_policy::{Origin, Processes};
+use chock_wire::LikelyRoot;
 
 pub use self::addition::Addition;
 pub use self::environment::chosen as chosen_variables;
@@ -46,6 +47,13 @@ pub struct Resolved {
     packaged_settings: Option<etc::Mirror>,
     /// Whether that mirror has the plan's own files too.
     is_etc_complete: bool,
+}
+
+/// What the plan will have unless a grant is in the way, guessed with no look at the host. An image goes beneath all else,
+/// so then nothing can be mounted early.
+pub fn likely_root(policy: &Policy) -> Option<LikelyRoot> {
+    let scratch = Scratch::HostMemory { bytes: policy.settings.scratch().bytes() };
+    policy.settings.image().is_none().then(|| LikelyRoot { nodes: system::likely(), scratch, stays: policy.stays })
 }
 
 impl Resolved {

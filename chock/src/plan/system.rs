@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use chock_confine::call::HOSTNAME;
 use chock_policy::Origin;
-use chock_policy::plan::{Class, Content, Ids};
+use chock_policy::plan::{Class, Content, Ids, Node};
 use chock_policy::user::Account;
 
 use crate::error::Result;
@@ -145,9 +145,23 @@ pub fn add_host(root: &mut Root, user: &User) {
     }
     root.put("/etc/mtab", Content::Link("/proc/self/mounts".into()), &origin);
     root.put(&user.home, Content::Scratch { mode: 0o700 }, &origin);
+    add_temporary_directories(root, &origin);
+}
+
+fn add_temporary_directories(root: &mut Root, origin: &Origin) {
     for shared in ["/tmp", "/var/tmp"] {
-        root.put(shared, Content::Scratch { mode: 0o1777 }, &origin);
+        root.put(shared, Content::Scratch { mode: 0o1777 }, origin);
     }
+}
+
+/// The nodes that are the same on every usual host. Those in /etc have to wait for the mirror beneath them.
+pub fn likely() -> Vec<Node> {
+    let (mut root, origin) = (Root::default(), Origin::named("system"));
+    add(&mut root);
+    add_temporary_directories(&mut root, &origin);
+    root.put("/usr", Content::ReadOnly(source("/usr", Class::System)), &origin);
+    root.retain(|target, _| !target.starts_with("/etc"));
+    root.nodes()
 }
 
 /// What an image gets too.

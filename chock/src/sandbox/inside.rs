@@ -59,7 +59,7 @@ fn start_machine(
         workspace.start_maintenance()?;
     }
     let Begun { link: (link, inner_link), launcher } =
-        if let Beginning::Afresh(Some(begun)) = beginning { begun? } else { driver::begin(policy)? };
+        if let Beginning::Afresh(Some(begun)) = beginning { begun? } else { driver::begin(policy, None)? };
     let request =
         StartRequest { policy, plan: resolved.plan(policy), stored, link: inner_link, begun: launcher, saved };
     let started = driver::of(policy.settings.driver()).start(request)?;

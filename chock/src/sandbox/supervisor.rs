@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::fork::Trust;
 use crate::images;
-use crate::plan::Resolved;
+use crate::plan::{self, Resolved};
 use crate::policy::Policy;
 use crate::retention;
 use crate::state::{self, Lock, Stored};
@@ -60,7 +60,7 @@ impl Sandbox {
         let policy = Policy { stays: persistent, ..policy.clone() };
         let name: Name = policy.settings.name().cloned().map_or_else(state::fresh_name, Ok)?;
         // A failure waits until there is a log to say so.
-        let begun = Some(driver::begin(&policy));
+        let begun = Some(driver::begin(&policy, plan::likely_root(&policy)));
         let (ref policy, _images) = images::prepare(policy)?;
         let resolved = Resolved::new(policy, &state::layer_in(&state::sandboxes(&policy.home).join(name.as_str())))?;
         let spec = Spec::new(policy, resolved, None)?;

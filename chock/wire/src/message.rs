@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use chock_policy::plan::{Amendment, Enforced, Ids, Limits, Node, Plan};
+use chock_policy::plan::{Amendment, Enforced, Ids, Limits, Node, Plan, Scratch};
 use chock_policy::{Trace, User};
 use serde::{Deserialize, Serialize};
 
@@ -154,6 +154,15 @@ pub struct Outline {
     pub has_disk_cap: bool,
     /// In a sandbox with all users, where their block of ids starts on the host.
     pub others: Option<Ids>,
+}
+
+/// The nodes that a native sandbox's plan will most likely have. Its keeper mounts them while it waits for the plan.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LikelyRoot {
+    pub nodes: Vec<Node>,
+    pub scratch: Scratch,
+    /// As [`Setup::stays`].
+    pub stays: bool,
 }
 
 impl Setup {

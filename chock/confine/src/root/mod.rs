@@ -5,6 +5,7 @@
 
 mod amend;
 mod cover;
+mod draft;
 mod extend;
 mod home;
 mod image;
@@ -24,6 +25,7 @@ use rustix::io::Errno;
 use rustix::mount::{self, MountAttrFlags, MountPropagationFlags, OpenTreeFlags};
 
 pub use self::amend::{Amender, CoverLayer};
+pub use self::draft::Draft;
 pub use self::extend::{Extender, attach_copy, copy_mount, copy_read_only};
 pub(crate) use self::image::overlay_for_unpacking;
 use self::overlay::Marks;
@@ -117,52 +119,72 @@ fn writable_copy(mount: BorrowedFd<'_>) -> Result<OwnedFd> {
 /// Builds the root and moves this process into it, leaving the host's tree behind. The process must have a mount and a
 /// pid namespace of its own.
 pub fn enter(layout: Layout<'_>) -> Result<Entered> {
-    mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-        .during(Layer::Mounts, "detach from the host's mounts")
-        .map_err(|error| error.remedy(crate::process::USER_NAMESPACE_REMEDY))?;
-    let above_mounts =
-        crate::mountinfo::read()?.iter().flat_map(|mount| mount.point.ancestors().skip(1)).map(Into::into).collect();
-    let umask = rustix::process::umask(rustix::fs::Mode::empty());
-    let tree = Tree::new().during(Layer::Mounts, "create the private root")?;
-    if layout.is_extensible {
-        give_to_calls(tree.root(), ".", layout.identity).during(Layer::Mounts, "hand over the private root")?;
-    }
-    let scratch =
-        ScratchArea::new(&tree, layout.scratch, layout.identity).during(Layer::Mounts, "create the scratch area")?;
-    let mut builder = Builder {
-        layout,
-        tree,
-        sources: Sources::new(layout.identity),
-        scratch,
-        above_mounts,
-        writable: HashSet::new(),
-        unsealed: Vec::new(),
-        covers: Vec::new(),
-        used_home: None,
-        bases: Vec::new(),
-    };
-    for node in layout.nodes {
-        builder.place(node)?;
-    }
-    let Builder { tree, scratch, unsealed, covers, bases, .. } = builder;
-    let mut writable = Vec::new();
-    if layout.is_extensible && !tree.is_image() {
-        writable.push(("/".into(), writable_copy(tree.root())?));
-    }
-    for (target, base) in bases {
-        if layout.is_extensible {
-            writable.push((target, writable_copy(base.as_fd())?));
-        }
-        sys::set_mount_attributes(base.as_fd(), READ_ONLY, None, false)
-            .during(Layer::Mounts, "make the system's settings read-only")?;
-    }
-    scratch.put_away(&tree).during(Layer::Mounts, "enter the private root")?;
-    tree.pivot().during(Layer::Mounts, "enter the private root")?;
-    rustix::process::umask(umask);
-    Ok(Entered { unsealed, covers, writable })
+    detach_from_the_host(MountPropagationFlags::PRIVATE)?;
+    Builder::new(layout)?.finish(layout.nodes)
 }
 
-impl Builder<'_> {
+fn detach_from_the_host(propagation: MountPropagationFlags) -> Result<()> {
+    mount::mount_change("/", propagation | MountPropagationFlags::REC)
+        .during(Layer::Mounts, "detach from the host's mounts")
+        .map_err(|error| error.remedy(crate::process::USER_NAMESPACE_REMEDY))
+}
+
+/// What `make` creates gets exactly the mode that it asks for.
+fn without_umask<T>(make: impl FnOnce() -> T) -> T {
+    let umask = rustix::process::umask(rustix::fs::Mode::empty());
+    let made = make();
+    rustix::process::umask(umask);
+    made
+}
+
+impl<'a> Builder<'a> {
+    fn new(layout: Layout<'a>) -> Result<Self> {
+        let tree = Tree::new().during(Layer::Mounts, "create the private root")?;
+        if layout.is_extensible {
+            give_to_calls(tree.root(), ".", layout.identity).during(Layer::Mounts, "hand over the private root")?;
+        }
+        let scratch = without_umask(|| ScratchArea::new(&tree, layout.scratch, layout.identity))
+            .during(Layer::Mounts, "create the scratch area")?;
+        Ok(Self {
+            layout,
+            tree,
+            sources: Sources::new(layout.identity),
+            scratch,
+            above_mounts: HashSet::new(),
+            writable: HashSet::new(),
+            unsealed: Vec::new(),
+            covers: Vec::new(),
+            used_home: None,
+            bases: Vec::new(),
+        })
+    }
+
+    fn place_all<'node>(&mut self, nodes: impl IntoIterator<Item = &'node Node>) -> Result<()> {
+        without_umask(|| nodes.into_iter().try_for_each(|node| self.place(node)))
+    }
+
+    /// Places the nodes that are still missing, and enters the root.
+    fn finish<'node>(mut self, nodes: impl IntoIterator<Item = &'node Node>) -> Result<Entered> {
+        let mounts = crate::mountinfo::read()?;
+        self.above_mounts = mounts.iter().flat_map(|mount| mount.point.ancestors().skip(1)).map(Into::into).collect();
+        self.place_all(nodes)?;
+        let Self { layout, tree, scratch, unsealed, covers, bases, .. } = self;
+        let mut writable = Vec::new();
+        if layout.is_extensible && !tree.is_image() {
+            writable.push(("/".into(), writable_copy(tree.root())?));
+        }
+        for (target, base) in bases {
+            if layout.is_extensible {
+                writable.push((target, writable_copy(base.as_fd())?));
+            }
+            sys::set_mount_attributes(base.as_fd(), READ_ONLY, None, false)
+                .during(Layer::Mounts, "make the system's settings read-only")?;
+        }
+        scratch.put_away(&tree).during(Layer::Mounts, "enter the private root")?;
+        tree.pivot().during(Layer::Mounts, "enter the private root")?;
+        Ok(Entered { unsealed, covers, writable })
+    }
+
     fn place(&mut self, Node { target, content }: &Node) -> Result<()> {
         let placing = format_args!("put {} in the sandbox", target.display());
         if content.is_own_and_writable() || matches!(content, Content::Writable(_)) {

@@ -1,7 +1,7 @@
 //! The one capped filesystem behind /tmp, the home directory and the changes to caches, and the masks.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use chock_policy::plan::Scratch;
@@ -121,5 +121,11 @@ impl ScratchArea {
         rustix::process::fchdir(&self.area)?;
         rustix::mount::unmount(".", UnmountFlags::DETACH)?;
         Ok(rustix::fs::unlinkat(tree.first_root(), STAGE.trim_start_matches('/'), AtFlags::REMOVEDIR)?)
+    }
+}
+
+impl AsFd for ScratchArea {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.area.as_fd()
     }
 }

@@ -1,0 +1,68 @@
+//! The part of a root that nearly every plan has, built while the plan is still being made.
+
+use std::collections::HashSet;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+
+use chock_policy::plan::Node;
+use rustix::mount::MountPropagationFlags;
+
+use super::{Builder, Entered, Layout, detach_from_the_host};
+use crate::Result;
+
+/// Nothing can see it until it is entered. One that is dropped goes with the host's tree.
+pub struct Draft<'a>(Builder<'a>);
+
+/// Whether placing `early` first, and then the rest of `plan`, gives the root that `plan` describes.
+fn is_start_of(early: &[Node], plan: &[Node]) -> bool {
+    let on_the_way: HashSet<&Path> = early.iter().flat_map(|node| node.target.ancestors()).collect();
+    plan.iter().filter(|node| on_the_way.contains(node.target.as_path())).eq(early)
+}
+
+impl<'a> Draft<'a> {
+    /// The nodes of `likely` must be the system's own, as they are placed with no seal and no owner mapped.
+    pub fn build(likely: Layout<'a>) -> Result<Self> {
+        // The plan's own lookups may have the host mount a grant's filesystem, and that must still arrive here.
+        detach_from_the_host(MountPropagationFlags::DOWNSTREAM)?;
+        let mut builder = Builder::new(likely)?;
+        builder.place_all(likely.nodes)?;
+        Ok(Self(builder))
+    }
+
+    /// What the process must keep open until it has entered.
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.0.tree.root(), self.0.scratch.as_fd()]
+    }
+
+    /// As [`enter`](super::enter), which starts from nothing if the guess was wrong.
+    pub fn enter(self, layout: Layout<'_>) -> Result<Entered> {
+        let likely = self.0.layout;
+        let is_alike = (likely.scratch, likely.is_extensible) == (layout.scratch, layout.is_extensible);
+        if !is_alike || !is_start_of(likely.nodes, layout.nodes) {
+            return super::enter(layout);
+        }
+        detach_from_the_host(MountPropagationFlags::PRIVATE)?;
+        Builder { layout, ..self.0 }.finish(layout.nodes.iter().filter(|node| !likely.nodes.contains(node)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use chock_policy::plan::Content;
+
+    use super::*;
+
+    #[test]
+    fn a_draft_is_used_only_if_the_plan_has_all_of_it_and_nothing_above() {
+        let node = |target: &str, mode| Node { target: target.into(), content: Content::Scratch { mode } };
+        let [tmp, inner, var, var_tmp] = ["/tmp", "/tmp/project", "/var", "/var/tmp"].map(|target| node(target, 0o777));
+        let fits = |plan: &[&Node]| {
+            is_start_of(&[tmp.clone(), var_tmp.clone()], &plan.iter().copied().cloned().collect::<Vec<_>>())
+        };
+        assert!(fits(&[&tmp, &var_tmp]) && fits(&[&node("/home", 0), &tmp, &inner, &var_tmp]));
+        assert!(!fits(&[&tmp]));
+        assert!(!fits(&[&node("/tmp", 0o700), &var_tmp]));
+        assert!(!fits(&[&tmp, &var, &var_tmp]));
+        assert!(!fits(&[&node("/", 0), &tmp, &var_tmp]));
+    }
+}
