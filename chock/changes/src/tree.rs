@@ -13,14 +13,15 @@ use rustix::io::Errno;
 
 use crate::Moment;
 
+const WANTED: StatxFlags = StatxFlags::BASIC_STATS.union(StatxFlags::BTIME).union(StatxFlags::MNT_ID);
+
 /// What `statx` says about an entry itself.
 #[derive(Clone, Copy)]
 pub(crate) struct Status(pub(crate) Statx);
 
 impl Status {
     pub(crate) fn of(file: impl AsFd) -> io::Result<Self> {
-        let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID;
-        Ok(Self(rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, wanted)?))
+        Ok(Self(rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, WANTED)?))
     }
 
     pub(crate) fn kind(&self) -> FileType {
@@ -103,6 +104,11 @@ pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 pub(crate) fn status(directory: impl AsFd, path: &[u8]) -> io::Result<Option<Status>> {
+    // A single name can lead through no link, so it need not be opened first.
+    if !matches!(path, b"" | b"..") && !path.contains(&b'/') {
+        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+        return if_present(rustix::fs::statx(directory, path, flags, WANTED).map(Status).map_err(io::Error::from));
+    }
     if_present(open(directory, path, OFlags::PATH))?.map(Status::of).transpose()
 }
 
