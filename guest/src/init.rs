@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::mem::ManuallyDrop;
 
 use chock_audit::ebpf::Tracer;
 use chock_confine::identity::Identity;
@@ -90,14 +91,16 @@ fn boot_and_serve() -> Result<Disk> {
     boot()?;
     // If the tracer fails to load, it is tried again once there is a supervisor to tell.
     let tracer = if std::env::var_os(EARLY_TRACER).is_some() { Tracer::load().ok() } else { None };
+    // Detaching it would wait out a grace period for each program, in a machine that is about to end.
+    let mut tracer = ManuallyDrop::new(tracer);
     let mut control = Control::open(Streams::Vsock)?;
-    let disk = serve(&mut control, tracer).inspect_err(|error| control.fail(error)).unwrap_or(Disk::Needed);
+    let disk = serve(&mut control, tracer.as_mut()).inspect_err(|error| control.fail(error)).unwrap_or(Disk::Needed);
     // A reboot would drop what the socket has not sent yet.
     control.linger();
     Ok(disk)
 }
 
-fn serve(control: &mut Control, tracer: Option<Tracer>) -> Result<Disk> {
+fn serve(control: &mut Control, tracer: Option<&mut Tracer>) -> Result<Disk> {
     let mut setup = control.wait_for_setup()?;
     prepare(&mut setup)?;
     let others = setup.plan.user.is_some().then_some(users::OTHERS);

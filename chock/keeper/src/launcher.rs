@@ -41,36 +41,27 @@ pub fn run_native(link: &OwnedFd, outline: Outline, likely: Option<&LikelyRoot>)
 pub struct Launch<'a> {
     pub identity: Identity,
     /// The eBPF tracer, if it was loaded before the plan came.
-    pub tracer: Option<Tracer>,
+    pub tracer: Option<&'a mut Tracer>,
     /// Set where the project is a cached view of the host's files, as in a guest.
     pub host_changes: Option<&'a dyn HostChanges>,
 }
 
 /// Forks the keeper, which takes over `control`, and waits for it. An error means that there was no keeper.
 pub fn launch(control: &mut Control, setup: &Setup, launch: Launch<'_>) -> Result<()> {
-    let mut tracer = match (launch.tracer, setup.trace) {
-        (Some(loaded), Trace::Ebpf) => Some(loaded),
-        _ => trace::load(setup.trace)?,
-    };
+    let mut loaded_here = if launch.tracer.is_none() { trace::load(setup.trace)? } else { None };
+    let mut tracer = launch.tracer.filter(|_| setup.trace == Trace::Ebpf).or(loaded_here.as_mut());
     let _held = tracer.as_mut().map(|tracer| trace::refuse_hidden_files(tracer, &setup.plan)).transpose()?;
     watch_over(Supervisor::Waiting(control, setup), setup.outline(launch.identity.others), Launch { tracer, ..launch })
 }
 
 fn watch_over(mut supervisor: Supervisor<'_>, outline: Outline, launch: Launch<'_>) -> Result<()> {
-    let Launch { identity, mut tracer, host_changes } = launch;
+    let Launch { identity, tracer, host_changes } = launch;
     let cgroup = Cgroup::create(&outline.limits)?;
     let birthplace = if identity.privileged { None } else { cgroup.birthplace() };
     let line = identity.privileged.then(packet::pair).transpose();
     let (own_end, keepers_end) = line.during(Layer::Keeper, "create a socket pair")?.unzip();
     let (threads, watchers) = watch::prepare(outline, &cgroup)?;
-    let given = keeper::Given {
-        identity,
-        cgroup: &cgroup,
-        birthplace,
-        tracer: tracer.as_mut(),
-        launcher: keepers_end,
-        watchers,
-    };
+    let given = keeper::Given { identity, cgroup: &cgroup, birthplace, tracer, launcher: keepers_end, watchers };
     let keeper = outer::fork(identity, || keeper::run(&mut supervisor, outline, given))?;
     threads.start();
     if refresh::serve(&keeper, own_end, host_changes).is_err() {

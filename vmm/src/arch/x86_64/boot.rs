@@ -16,8 +16,8 @@ const PAGE: u64 = 4096;
 const E820_RAM: u32 = 1;
 
 const KERNEL_ARGS: &[&str] = &[
-    // The reset line is the keyboard controller's.
-    "reboot=k",
+    // The reset line is the keyboard controller's. With `f` the kernel does not first shut down its interrupt controller.
+    "reboot=k,f",
     // KVM keeps the vCPUs' counters in step, so the guest need not test or watch them.
     "tsc=reliable",
     // Linux prefers the counter where its rate is constant, but only KVM's clock counts the time that the host sleeps.
