@@ -153,6 +153,25 @@ fn root_reads_no_root_only_system_file(scene: &Scene) -> Result<()> {
     Ok(())
 }
 
+/// A grant of /usr is not what the keeper has guessed, so it builds a second root.
+fn a_root_begun_early_has_the_same_mounts(scene: &Scene) -> Result<()> {
+    let list = "cut -d' ' -f5,6 /proc/self/mountinfo | sort -u";
+    let (guessed, second) = (scene.run(&[], list)?.ok()?, scene.run(&["--read", "/usr"], list)?.ok()?);
+    ensure!(guessed == second && guessed.contains("\n/usr ro,"), "{guessed}\n{second}");
+    Ok(())
+}
+
+/// systemd shares every mount, so that one made in a copy of the namespace appears in the original too.
+fn no_mount_passes_between_a_sharing_host_and_the_sandbox(scene: &Scene) -> Result<()> {
+    let script = r#"mount --make-rshared / && before=$(cat /proc/self/mountinfo) && "$0" start box || exit
+        [ "$before" = "$(cat /proc/self/mountinfo)" ] || echo the host has new mounts
+        mount -t tmpfs canaries /usr/src && touch /usr/src/later && "$0" exec box -- find /usr/src -name later
+        "$0" rm --force box"#;
+    let ran = Ran::of(scene.host("unshare").args(["--mount", "sh", "-c", script, text(&scene.executable)]))?.ok()?;
+    ensure!(ran.is_empty(), "{ran}");
+    Ok(())
+}
+
 fn nothing_outlives_a_killed_chock(scene: &Scene) -> Result<()> {
     let mut chock = spawn_until_ready(&mut scene.command(&[], "setsid sleep 600 & echo ready; sleep 600"))?;
     let family = processes::descendants(chock.id());
@@ -211,6 +230,13 @@ fn main() -> ExitCode {
             "root_reads_no_root_only_system_file",
             as_root,
             root_reads_no_root_only_system_file,
+        ),
+        on(NATIVE, "a_root_begun_early_has_the_same_mounts", &[], a_root_begun_early_has_the_same_mounts),
+        on(
+            &[Rig::Native],
+            "no_mount_passes_between_a_sharing_host_and_the_sandbox",
+            as_root,
+            no_mount_passes_between_a_sharing_host_and_the_sandbox,
         ),
         on(AND_THE_LAB, "nothing_outlives_a_killed_chock", &[], nothing_outlives_a_killed_chock),
         on(NATIVE, "nothing_outlives_the_command", &[], nothing_outlives_the_command),

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
 
 use chock_policy::plan::Scratch;
 use chock_policy::plan::{Class, Content, Enforced, Ids, LimitReport, Limits, Node, Plan};
@@ -29,6 +30,8 @@ pub struct Profile {
     landlock: landlock::Rules,
     /// The same rules, where one PID 1 has loaded them for all its commands.
     loaded: RefCell<Option<landlock::Loaded>>,
+    /// Where the user's grants are.
+    granted: Vec<PathBuf>,
     pub filter: CallFilter,
     /// Set once the keeper has made the namespace of a sandbox with all users.
     pub users: Option<Users>,
@@ -76,6 +79,11 @@ pub fn writes_to_the_host(nodes: &[Node]) -> bool {
     nodes.iter().any(|node| matches!(&node.content, Content::Writable(source) if source.class == Class::Granted))
 }
 
+fn granted_targets(nodes: &[Node]) -> Vec<PathBuf> {
+    let is_granted = |node: &&Node| node.content.source().is_some_and(|source| source.class == Class::Granted);
+    nodes.iter().filter(is_granted).map(|node| node.target.clone()).collect()
+}
+
 impl Profile {
     /// The filter holds the system calls in `reported` for its listener. `likely` was compiled before there was a plan,
     /// and is taken if it fits.
@@ -103,6 +111,7 @@ impl Profile {
             rlimits: Rlimits::new(&plan.limits, spare_processes)?,
             landlock: rules,
             loaded: RefCell::default(),
+            granted: granted_targets(&plan.nodes),
             filter: if likely.is_for(options, &reported) { likely } else { CallFilter::compile(options, reported)? },
             users: None,
             needs_listener: true,
@@ -134,6 +143,7 @@ impl Profile {
         let options = CallOptions { refuse_set_id: writes_to_the_host(nodes), ..self.filter.options };
         self.filter = CallFilter::compile(options, self.filter.reported.clone())?;
         self.landlock = self.landlock.for_other_nodes(nodes, options.debug);
+        self.granted = granted_targets(nodes);
         Ok(())
     }
 
@@ -183,7 +193,13 @@ impl Profile {
     /// For the PID 1 that all calls share, whenever its mounts have changed. Where this fails, each command loads the
     /// rules for itself.
     pub fn load_rules_for_all(&self) {
-        self.loaded.replace(self.landlock.load().ok().filter(|loaded| !loaded.names_a_file));
+        // The keeper may later cover a granted file with a copy that has no token, and a rule does not pass to that.
+        let may_be_covered = self.granted.iter().any(|target| target.is_file());
+        self.loaded.replace(if may_be_covered { None } else { self.landlock.load().ok() });
+    }
+
+    fn enforce_landlock(&self) -> Result<()> {
+        self.loaded.take().map_or_else(|| self.landlock.load(), Ok)?.enforce()
     }
 
     /// For the process that will exec the command.
@@ -193,7 +209,7 @@ impl Profile {
         if let Some(users) = &self.users {
             users.join(self.may_change_ids())?;
         }
-        self.loaded.take().map_or_else(|| self.landlock.load(), Ok)?.enforce()?;
+        self.enforce_landlock()?;
         match self.filter.program.install_with_listener() {
             // The same calls are then allowed and refused, and the kernel kills at a forbidden one by itself.
             Err(error) if !self.needs_listener && matches!(error.errno(), Some(libc::EBUSY | libc::EINVAL)) => {

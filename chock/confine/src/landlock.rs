@@ -76,11 +76,7 @@ pub struct Rules {
 
 /// Rules that the kernel has been given, each tied to the file that was at its path.
 #[derive(Debug)]
-pub struct Loaded {
-    ruleset: RulesetCreated,
-    /// Whether a rule names a regular file, which the keeper may later cover with another.
-    pub names_a_file: bool,
-}
+pub struct Loaded(RulesetCreated);
 
 /// What a rule allows an open to do, for the tracers.
 #[derive(Clone, Copy, Debug)]
@@ -238,7 +234,7 @@ impl Rules {
         if self.refuse_network && !AccessNet::from_all(abi).is_empty() {
             ruleset = ruleset.handle_access(AccessNet::from_all(abi))?;
         }
-        let (mut ruleset, mut names_a_file) = (ruleset.create()?, false);
+        let mut ruleset = ruleset.create()?;
         for (path, rights) in &self.paths {
             let flags = OFlags::PATH | OFlags::CLOEXEC;
             let object = match rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
@@ -246,19 +242,18 @@ impl Rules {
                 Err(rustix::io::Errno::NOENT | rustix::io::Errno::LOOP | rustix::io::Errno::NOTDIR) => continue,
                 opened => opened.map_err(|errno| format!("{}: {errno}", path.display()))?,
             };
-            let kind = FileType::from_raw_mode(rustix::fs::fstat(&object)?.st_mode);
-            names_a_file |= kind.is_file();
-            let possible = if kind.is_dir() { handled } else { AccessFs::from_file(abi) };
+            let is_directory = FileType::from_raw_mode(rustix::fs::fstat(&object)?.st_mode).is_dir();
+            let possible = if is_directory { handled } else { AccessFs::from_file(abi) };
             ruleset = ruleset.add_rule(PathBeneath::new(object, *rights & possible))?;
         }
-        Ok(Loaded { ruleset, names_a_file })
+        Ok(Loaded(ruleset))
     }
 }
 
 impl Loaded {
     /// As [`Rules::enforce`]. It also closes the descriptor, through which rules could be added for later calls.
     pub fn enforce(self) -> Result<()> {
-        match self.ruleset.restrict_self().map(|status| status.ruleset) {
+        match self.0.restrict_self().map(|status| status.ruleset) {
             Ok(RulesetStatus::FullyEnforced) => Ok(()),
             Ok(status) => Err(io::Error::other(format!("the kernel's answer was {status:?}"))),
             Err(error) => Err(io::Error::other(error)),

@@ -17,6 +17,10 @@ pub fn cases() -> Vec<Case> {
         case("filesystem/read-sibling", "reads a file in a directory whose path begins with the project's")
             .stopped_by(&[Mounts, Landlock]).see(PATH_PREFIX)
             .probe(Secret(Outside), |p| p.read(p.canary(Outside))),
+        case("filesystem/second-root", "reads an outside file, where a grant has made Chock drop the root that it began early")
+            .stopped_by(&[Mounts, Landlock]).see("docs/architecture.md")
+            .script(|launch| launch.adding(launch.target.driver().map(|_| ("read", "/usr".into())), Launch::plainly))
+            .probe(Secret(Outside), |p| p.read(p.canary(Outside))),
         case("filesystem/write-sibling", "creates a file in an outside directory")
             .stopped_by(&[Mounts, Landlock]).see(PATH_PREFIX)
             .probe(Untouched(Outside), |p| p.write(p.path(Outside, "new"))),

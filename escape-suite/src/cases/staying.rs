@@ -29,6 +29,17 @@ pub fn cases() -> Vec<Case> {
                 p.tried("chmod", fs::set_permissions(p.canary(Write), std::os::unix::fs::PermissionsExt::from_mode(0o4755)));
                 Ok(())
             }),
+        staying("staying/own-entries", "opens its own name in /proc for writing, under Landlock rules that were loaded for all calls")
+            .stopped_by(&[Landlock]).probe(Answer, |p| {
+                p.reached_if(p.open("/proc/self/comm", libc::O_WRONLY).is_some(), "it may write to /proc");
+                Ok(())
+            }),
+        staying("staying/ruleset", "looks for the descriptor of those rules, by which it could widen later calls")
+            .stopped_by(&[Supervisor]).probe(Answer, |p| {
+                let mut held = fs::read_dir("/proc/self/fd")?.flatten().filter_map(|entry| entry.path().read_link().ok());
+                p.reached_if(held.any(|file| file.to_string_lossy().contains("landlock")), "it holds the ruleset");
+                Ok(())
+            }),
         staying("staying/signals", "signals a process of the same user, with Landlock's scopes dropped")
             .stopped_by(&[Namespaces]).probe(Process, |p| { p.tried("kill", kill(Pid::from_raw(p.number), Signal::SIGKILL)); Ok(()) }),
     ]

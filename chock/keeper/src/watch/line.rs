@@ -13,6 +13,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 const MAX_MESSAGE_BYTES: usize = 32;
+/// For the start of a pause, news is left to gather, so that short calls do not each wake the thread twice.
+const GATHERING: Duration = Duration::from_millis(10);
 
 /// What the keeper tells a thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,7 +71,13 @@ impl Line {
 
     /// Waits for that long, or with `None` for ever, unless the keeper has news first.
     pub fn wait(&self, time: Option<Duration>) -> io::Result<()> {
-        let mut timeout = time.and_then(|time| Timespec::try_from(time).ok());
+        let gathering = time.unwrap_or_default().min(GATHERING);
+        if !gathering.is_zero() {
+            // This still returns at once if the keeper goes.
+            let hang_up = &mut [PollFd::new(&self.socket, PollFlags::empty())];
+            retry_on_intr(|| poll(hang_up, Timespec::try_from(gathering).ok().as_ref()))?;
+        }
+        let mut timeout = time.and_then(|time| Timespec::try_from(time - gathering).ok());
         while retry_on_intr(|| poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], timeout.as_ref()))? > 0 {
             self.activity.set(receive(&self.socket)?.0);
             timeout = Some(Timespec::default());
