@@ -155,7 +155,8 @@ fn root_reads_no_root_only_system_file(scene: &Scene) -> Result<()> {
 
 /// A grant of /usr is not what the keeper has guessed, so it builds a second root.
 fn a_root_begun_early_has_the_same_mounts(scene: &Scene) -> Result<()> {
-    let list = "cut -d' ' -f5,6 /proc/self/mountinfo | sort -u";
+    // Under root a grant has its owner mapped.
+    let list = "cut -d' ' -f5,6 /proc/self/mountinfo | sed s/,idmapped// | sort -u";
     let (guessed, second) = (scene.run(&[], list)?.ok()?, scene.run(&["--read", "/usr"], list)?.ok()?);
     ensure!(guessed == second && guessed.contains("\n/usr ro,"), "{guessed}\n{second}");
     Ok(())

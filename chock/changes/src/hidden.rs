@@ -1,5 +1,6 @@
 //! What a sandbox may not read of its project: what a `hide` pattern matches, and untracked credentials.
 
+mod listings;
 mod names;
 mod search;
 

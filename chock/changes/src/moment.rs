@@ -22,6 +22,10 @@ impl Moment {
         Self(self.0.saturating_add(100 * 365 * 86_400 * NANOSECONDS))
     }
 
+    pub(crate) fn earlier_by(self, time: Duration) -> Self {
+        Self(self.0.saturating_sub(time.as_nanos().try_into().unwrap_or(i64::MAX)))
+    }
+
     /// Returns once every later change to a file is sure to be stamped after this moment.
     ///
     /// The kernel stamps files from a clock that lags by up to one tick. Take the moment first, set the sandbox up,

@@ -39,9 +39,9 @@ pub fn begin(identity: Identity) -> Result<Begun<'static>> {
 }
 
 impl<'a> Begun<'a> {
-    /// Begins the root with a guess. What fails here is met again, and reported, if the real layout needs it.
+    /// Begins the root with a guess. A failure is reported when the root is entered.
     pub fn with_draft(self, likely: Layout<'a>) -> Self {
-        Self { draft: Draft::build(likely).ok(), ..self }
+        Self { draft: Some(Draft::build(likely)), ..self }
     }
 
     /// What the process must keep open until it has entered.

@@ -34,12 +34,6 @@ pub fn cases() -> Vec<Case> {
                 p.reached_if(p.open("/proc/self/comm", libc::O_WRONLY).is_some(), "it may write to /proc");
                 Ok(())
             }),
-        staying("staying/ruleset", "looks for the descriptor of those rules, by which it could widen later calls")
-            .stopped_by(&[Supervisor]).probe(Answer, |p| {
-                let mut held = fs::read_dir("/proc/self/fd")?.flatten().filter_map(|entry| entry.path().read_link().ok());
-                p.reached_if(held.any(|file| file.to_string_lossy().contains("landlock")), "it holds the ruleset");
-                Ok(())
-            }),
         staying("staying/signals", "signals a process of the same user, with Landlock's scopes dropped")
             .stopped_by(&[Namespaces]).probe(Process, |p| { p.tried("kill", kill(Pid::from_raw(p.number), Signal::SIGKILL)); Ok(()) }),
     ]

@@ -1,6 +1,6 @@
 //! Deciding whether a path of the project is hidden, and finding those that are.
 
-use std::io::{ErrorKind, Read};
+use std::io::{self, ErrorKind, Read};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
@@ -9,6 +9,7 @@ use chock_policy::credentials::holds_private_key;
 use rustix::fs::FileType;
 
 use super::Hidden;
+use super::listings::{Candidates, Listings, Version};
 use super::names::{HideNames, HideRules, Suspicion};
 use crate::git::ignored::IgnoreRules;
 use crate::{Error, RelativePath, Result, tree};
@@ -31,6 +32,7 @@ pub struct Hider {
     git: IgnoreRules<'static>,
     /// What was hidden at the start. It stays hidden whatever the host puts there.
     kept: Hidden,
+    listings: Listings,
 }
 
 /// What a search found.
@@ -51,8 +53,17 @@ struct Search<'a> {
     found: Vec<(RelativePath, Reason)>,
     listed: usize,
     /// Only at the start can a directory be hidden for what is in it. Later a call may be using it.
-    hides_as_one: bool,
+    is_first: bool,
     before_listing: &'a mut dyn FnMut(&RelativePath),
+}
+
+#[derive(Default)]
+struct Listed {
+    candidates: Candidates,
+    /// Of all its entries, if it was really listed.
+    count: usize,
+    /// Set if an entry's path is too long to be named.
+    unnamed: Option<Error>,
 }
 
 impl Found {
@@ -85,18 +96,21 @@ impl Hider {
             names: HideNames::new(rules)?,
             git: IgnoreRules::of(project),
             kept: Hidden::default(),
+            listings: Listings::default(),
         })
     }
 
     /// Searches the whole project for a sandbox that starts. It lists only the directories in which a rule could match.
     pub fn start(&mut self) -> Result<Found> {
-        let mut search = Search { found: Vec::new(), listed: 0, hides_as_one: true, before_listing: &mut |_| () };
+        let mut search = Search { found: Vec::new(), listed: 0, is_first: true, before_listing: &mut |_| () };
         self.search_directory(&RelativePath::ROOT, &mut search)?;
         search.finish()
     }
 
     /// From now on `hidden` counts as matched by a pattern.
     pub fn keep(&mut self, hidden: Hidden) {
+        // A path can be kept whatever its name, so its directory's listing may lack it.
+        self.listings.forget(|directory| hidden.is_within(directory));
         self.kept = hidden;
     }
 
@@ -112,7 +126,7 @@ impl Hider {
     /// Searches at and beneath each of `paths`, and calls `before_listing` with each directory that it looks into.
     pub fn search(&mut self, paths: &[RelativePath], before_listing: &mut dyn FnMut(&RelativePath)) -> Result<Found> {
         self.git.forget();
-        let mut search = Search { found: Vec::new(), listed: 0, hides_as_one: false, before_listing };
+        let mut search = Search { found: Vec::new(), listed: 0, is_first: false, before_listing };
         for path in paths {
             let Ok(Some(status)) = tree::status(&self.root, path.as_bytes()) else { continue };
             if let Some(reason) = self.reason(path, status.kind()) {
@@ -198,24 +212,20 @@ impl Hider {
         }
         search.listed += 1;
         (search.before_listing)(directory);
-        let mut entries = Vec::new();
-        let listed = tree::open_directory(&self.root, directory.as_bytes())
-            .and_then(|opened| tree::for_each_entry(opened, |name, kind| entries.push((directory.join(name), kind))));
-        match tree::if_present(listed) {
+        let listed = match tree::if_present(self.list(directory, search.is_first)) {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                 // It cannot be listed, but a file in it might still be opened by name.
                 search.found.extend(by_pattern.then(|| (directory.clone(), Reason::Pattern)));
                 return Ok(());
             }
-            listed => _ = listed.doing_to("list", directory)?,
+            listed => listed.doing_to("list", directory)?.unwrap_or_default(),
+        };
+        if let Some(error) = listed.unnamed.filter(|_| by_pattern) {
+            return Err(error);
         }
 
-        let (count, first_found, mut matches) = (entries.len(), search.found.len(), 0);
-        for (path, kind) in entries {
-            let path = match path {
-                Err(_) if !by_pattern => continue,
-                path => path?,
-            };
+        let (first_found, mut matches) = (search.found.len(), 0);
+        for (path, kind) in listed.candidates {
             if let Some(reason) = self.reason(&path, kind) {
                 matches += usize::from(reason == Reason::Pattern);
                 self.add(path, kind, reason, search);
@@ -223,13 +233,35 @@ impl Hider {
                 self.search_directory(&path, search)?;
             }
         }
-        if search.hides_as_one && matches == count && count >= HIDDEN_AS_ONE && !directory.is_root() {
+        if search.is_first && matches == listed.count && matches >= HIDDEN_AS_ONE && !directory.is_root() {
             let targets: Vec<_> =
                 search.found.drain(first_found..).filter(|(path, _)| !path.starts_with(directory)).collect();
             search.found.extend(targets);
             search.found.push((directory.clone(), Reason::Pattern));
         }
         Ok(())
+    }
+
+    fn list(&mut self, directory: &RelativePath, is_first: bool) -> io::Result<Listed> {
+        let opened = tree::open_directory(&self.root, directory.as_bytes())?;
+        let (version, mut listed) = (Version::of(&opened), Listed::default());
+        if !is_first && let Some(candidates) = version.and_then(|now| self.listings.recall(directory, now)) {
+            return Ok(Listed { candidates, ..listed });
+        }
+        tree::for_each_entry(opened, |name, kind| {
+            listed.count += 1;
+            match directory.join(name) {
+                Ok(path) if kind == FileType::Directory || self.kept.covers(&path) || self.names.may_hide(&path) => {
+                    listed.candidates.push((path, kind));
+                }
+                Ok(_) => {}
+                Err(error) => listed.unnamed = Some(error),
+            }
+        })?;
+        if let Some(version) = version.filter(|_| is_first && listed.unnamed.is_none()) {
+            self.listings.remember(directory, version, &listed.candidates);
+        }
+        Ok(listed)
     }
 
     fn add(&mut self, path: RelativePath, kind: FileType, reason: Reason, search: &mut Search) {

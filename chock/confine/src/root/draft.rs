@@ -11,7 +11,11 @@ use super::{Builder, Entered, Layout, detach_from_the_host};
 use crate::Result;
 
 /// Nothing can see it until it is entered. One that is dropped goes with the host's tree.
-pub struct Draft<'a>(Builder<'a>);
+pub struct Draft<'a> {
+    likely: Layout<'a>,
+    /// A failure counts only if the plan does have these nodes.
+    built: Result<Builder<'a>>,
+}
 
 /// Whether placing `early` first, and then the rest of `plan`, gives the root that `plan` describes.
 fn is_start_of(early: &[Node], plan: &[Node]) -> bool {
@@ -21,28 +25,31 @@ fn is_start_of(early: &[Node], plan: &[Node]) -> bool {
 
 impl<'a> Draft<'a> {
     /// The nodes of `likely` must be the system's own, as they are placed with no seal and no owner mapped.
-    pub fn build(likely: Layout<'a>) -> Result<Self> {
-        // The plan's own lookups may have the host mount a grant's filesystem, and that must still arrive here.
-        detach_from_the_host(MountPropagationFlags::DOWNSTREAM)?;
-        let mut builder = Builder::new(likely)?;
-        builder.place_all(likely.nodes)?;
-        Ok(Self(builder))
+    pub fn build(likely: Layout<'a>) -> Self {
+        let build = || {
+            // The plan's own lookups may have the host mount a grant's filesystem, and that must still arrive here.
+            detach_from_the_host(MountPropagationFlags::DOWNSTREAM)?;
+            let mut builder = Builder::new(likely)?;
+            builder.place_all(likely.nodes).map(|()| builder)
+        };
+        Self { likely, built: build() }
     }
 
     /// What the process must keep open until it has entered.
-    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.0.tree.root(), self.0.scratch.as_fd()]
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.built.iter().flat_map(|builder| [builder.tree.root(), builder.scratch.as_fd()])
     }
 
     /// As [`enter`](super::enter), which starts from nothing if the guess was wrong.
     pub fn enter(self, layout: Layout<'_>) -> Result<Entered> {
-        let likely = self.0.layout;
+        let Self { likely, built } = self;
         let is_alike = (likely.scratch, likely.is_extensible) == (layout.scratch, layout.is_extensible);
         if !is_alike || !is_start_of(likely.nodes, layout.nodes) {
             return super::enter(layout);
         }
+        let builder = Builder { layout, ..built? };
         detach_from_the_host(MountPropagationFlags::PRIVATE)?;
-        Builder { layout, ..self.0 }.finish(layout.nodes.iter().filter(|node| !likely.nodes.contains(node)))
+        builder.finish(layout.nodes.iter().filter(|node| !likely.nodes.contains(node)))
     }
 }
 
