@@ -190,10 +190,10 @@ impl Profile {
         nix::sched::unshare(Namespaces::CLONE_NEWCGROUP).during(Layer::Namespaces, "create a cgroup namespace")
     }
 
-    /// For the PID 1 that all calls share, whenever its mounts have changed. Where this fails, each command loads the
-    /// rules for itself.
+    /// For the PID 1 that all calls share, whenever its mounts have changed. Where this fails, or a single file is
+    /// granted, each command loads the rules for itself.
     pub fn load_rules_for_all(&self) {
-        // The keeper may later cover a granted file with a copy that has no token, and a rule does not pass to that.
+        // An amendment may mount a redacted copy over a granted file, and a loaded rule is tied to the old inode.
         let may_be_covered = self.granted.iter().any(|target| target.is_file());
         self.loaded.replace(if may_be_covered { None } else { self.landlock.load().ok() });
     }

@@ -32,7 +32,7 @@ use crate::watch::{Verdict, Watchers};
 
 /// The log lists this many grants whose sockets could be reached.
 const MAX_LISTED_GRANTS: usize = 64;
-/// In a shorter time, calls look up too few names for the forgetting of them to delay the next.
+/// After calls that are shorter than this, the overlay has cached too few names to be worth dropping early.
 const BUSY_SPELL: Duration = Duration::from_millis(10);
 
 enum Ready {
@@ -245,7 +245,7 @@ impl Keeper<'_> {
             self.watchers.update(self.calls.keys().next_back().copied())?;
             if !self.has_one_call && !self.stopping {
                 self.supply.prepare(self.is_idle(), &mut self.context, &mut self.trace);
-                self.forget_names_ahead()?;
+                self.forget_names_ahead();
             }
             let all_ready = self.wait()?;
             streak = if matches!(all_ready[..], [Ready::Call(_, Watch::Filter)]) { streak + 1 } else { 0 };
@@ -266,11 +266,13 @@ impl Keeper<'_> {
         }
     }
 
-    /// The overlay takes a millisecond to forget a thousand names, which the next call need not wait for. It still forgets
-    /// again as that call starts.
-    fn forget_names_ahead(&mut self) -> Result<()> {
+    /// The overlay takes over a millisecond to forget each thousand names, which the next call need not wait for. It still forgets
+    /// again as that call starts, and a failure is reported then.
+    fn forget_names_ahead(&mut self) {
         let spell = self.busy_since.take_if(|_| self.calls.is_empty()).map(|since| since.elapsed());
-        if self.is_on_host && spell.is_some_and(|spell| spell > BUSY_SPELL) { self.refresh() } else { Ok(()) }
+        if self.is_on_host && spell.is_some_and(|spell| spell > BUSY_SPELL) {
+            _ = self.refresher.refresh(false);
+        }
     }
 
     /// Whether no command runs. Jobs may.

@@ -85,8 +85,8 @@ impl Session {
         })
     }
 
-    /// Begins the work in the background, unless it has begun. A native keeper should have its plan first, or the two
-    /// compete for the processor that is to send it.
+    /// Begins the work in the background, unless it has begun. On native it comes after the plan is sent, so that the
+    /// listing does not delay that.
     pub fn start_maintenance(&self) -> Result<()> {
         self.maintenance.as_ref().map_or(Ok(()), Maintenance::start)
     }

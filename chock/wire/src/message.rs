@@ -116,7 +116,8 @@ pub enum FromKeeper {
     NoRelay(Failure),
     /// The keeper is done. Its end now waits for the host's disk, as an overlay that honours `fsync` is unmounted.
     Unmounting,
-    /// The last word of a native sandbox with one call: nothing of that runs, and all is reported. Its mounts have yet to go.
+    /// From a native sandbox with one call: its processes have ended, and every event is sent. Only the keeper's exit and
+    /// the unmounts remain.
     Finished,
 }
 

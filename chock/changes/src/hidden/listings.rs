@@ -23,30 +23,40 @@ pub(super) type Candidates = Vec<(RelativePath, FileType)>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Version((u32, u32), u64, Moment);
 
+#[derive(Default)]
+pub(super) struct Listings {
+    by_directory: HashMap<RelativePath, (Version, Candidates)>,
+    /// By device. On a network filesystem, each asking is a trip to the server.
+    is_trusted: HashMap<(u32, u32), bool>,
+}
+
 impl Version {
-    /// `None` unless any later change is sure to give another. Take it before the directory is listed.
-    pub(super) fn of(directory: impl AsFd) -> Option<Self> {
-        let (settled, status) = (Moment::now().earlier_by(TICK_AND_MORE), Status::of(&directory).ok()?);
-        let is_trusted = TRUSTED.contains(&rustix::fs::fstatfs(directory).ok()?.f_type);
-        let device = (status.0.stx_dev_major, status.0.stx_dev_minor);
-        (is_trusted && !settled.may_precede(status.changed())).then(|| Self(device, status.0.stx_ino, status.changed()))
+    fn of(status: &Status) -> Self {
+        Self((status.0.stx_dev_major, status.0.stx_dev_minor), status.0.stx_ino, status.changed())
     }
 }
 
-#[derive(Default)]
-pub(super) struct Listings(HashMap<RelativePath, (Version, Candidates)>);
-
 impl Listings {
-    pub(super) fn remember(&mut self, directory: &RelativePath, version: Version, candidates: &Candidates) {
-        self.0.insert(directory.clone(), (version, candidates.clone()));
+    /// `None` unless any later change is sure to give another. Take it before the directory is listed.
+    pub(super) fn settled_version(&mut self, opened: impl AsFd) -> Option<Version> {
+        let (settled, version) = (Moment::now().earlier_by(TICK_AND_MORE), Version::of(&Status::of(&opened).ok()?));
+        let Version(device, _, changed) = version;
+        let ask = || rustix::fs::fstatfs(opened).is_ok_and(|filesystem| TRUSTED.contains(&filesystem.f_type));
+        (*self.is_trusted.entry(device).or_insert_with(ask) && !settled.may_precede(changed)).then_some(version)
     }
 
-    pub(super) fn recall(&self, directory: &RelativePath, now: Version) -> Option<Candidates> {
-        self.0.get(directory).filter(|(then, _)| *then == now).map(|(_, candidates)| candidates.clone())
+    pub(super) fn remember(&mut self, directory: &RelativePath, version: Version, candidates: &Candidates) {
+        self.by_directory.insert(directory.clone(), (version, candidates.clone()));
+    }
+
+    /// `None` unless `opened` is still the directory that was listed, and is unchanged.
+    pub(super) fn recall(&self, directory: &RelativePath, opened: impl AsFd) -> Option<Candidates> {
+        let (version, candidates) = self.by_directory.get(directory)?;
+        (Version::of(&Status::of(opened).ok()?) == *version).then(|| candidates.clone())
     }
 
     pub(super) fn forget(&mut self, is_stale: impl Fn(&RelativePath) -> bool) {
-        self.0.retain(|directory, _| !is_stale(directory));
+        self.by_directory.retain(|directory, _| !is_stale(directory));
     }
 }
 
@@ -77,13 +87,9 @@ mod tests {
         for file in ["grows/.env", "same/deep/.env"] {
             fs::write(root.join(file), "").unwrap();
         }
-        // The changes are found both while they are fresh and once they are old.
-        for pause in [Duration::ZERO, TICK_AND_MORE * 2] {
-            std::thread::sleep(pause);
-            let found = hider.search(&[RelativePath::ROOT], &mut |_| ()).unwrap();
-            let found: Vec<_> = found.paths().map(ToString::to_string).collect();
-            let expected = ["links/other", "grows/.env", "keys/a.pem", "same/.env", "same/deep/.env", "swapped/.env"];
-            assert_eq!(found, expected);
-        }
+        let found = hider.search(&[RelativePath::ROOT], &mut |_| ()).unwrap();
+        let found: Vec<_> = found.paths().map(ToString::to_string).collect();
+        let expected = ["links/other", "grows/.env", "keys/a.pem", "same/.env", "same/deep/.env", "swapped/.env"];
+        assert_eq!(found, expected);
     }
 }

@@ -9,7 +9,7 @@ use chock_policy::credentials::holds_private_key;
 use rustix::fs::FileType;
 
 use super::Hidden;
-use super::listings::{Candidates, Listings, Version};
+use super::listings::{Candidates, Listings};
 use super::names::{HideNames, HideRules, Suspicion};
 use crate::git::ignored::IgnoreRules;
 use crate::{Error, RelativePath, Result, tree};
@@ -60,7 +60,7 @@ struct Search<'a> {
 #[derive(Default)]
 struct Listed {
     candidates: Candidates,
-    /// Of all its entries, if it was really listed.
+    /// How many entries it has, or 0 if the listing was remembered.
     count: usize,
     /// Set if an entry's path is too long to be named.
     unnamed: Option<Error>,
@@ -244,10 +244,11 @@ impl Hider {
 
     fn list(&mut self, directory: &RelativePath, is_first: bool) -> io::Result<Listed> {
         let opened = tree::open_directory(&self.root, directory.as_bytes())?;
-        let (version, mut listed) = (Version::of(&opened), Listed::default());
-        if !is_first && let Some(candidates) = version.and_then(|now| self.listings.recall(directory, now)) {
+        let mut listed = Listed::default();
+        if !is_first && let Some(candidates) = self.listings.recall(directory, &opened) {
             return Ok(Listed { candidates, ..listed });
         }
+        let version = if is_first { self.listings.settled_version(&opened) } else { None };
         tree::for_each_entry(opened, |name, kind| {
             listed.count += 1;
             match directory.join(name) {
@@ -258,7 +259,7 @@ impl Hider {
                 Err(error) => listed.unnamed = Some(error),
             }
         })?;
-        if let Some(version) = version.filter(|_| is_first && listed.unnamed.is_none()) {
+        if let Some(version) = version.filter(|_| listed.unnamed.is_none()) {
             self.listings.remember(directory, version, &listed.candidates);
         }
         Ok(listed)

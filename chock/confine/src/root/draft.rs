@@ -9,8 +9,9 @@ use rustix::mount::MountPropagationFlags;
 
 use super::{Builder, Entered, Layout, detach_from_the_host};
 use crate::Result;
+use crate::mountinfo::{self, Mount};
 
-/// Nothing can see it until it is entered. One that is dropped goes with the host's tree.
+/// Nothing can see it until it is entered. An unused one is unmounted with the old root, at the pivot.
 pub struct Draft<'a> {
     likely: Layout<'a>,
     /// A failure counts only if the plan does have these nodes.
@@ -21,6 +22,12 @@ pub struct Draft<'a> {
 fn is_start_of(early: &[Node], plan: &[Node]) -> bool {
     let on_the_way: HashSet<&Path> = early.iter().flat_map(|node| node.target.ancestors()).collect();
     plan.iter().filter(|node| on_the_way.contains(node.target.as_path())).eq(early)
+}
+
+/// The plan's lookups may have triggered it only after the tree above it was copied.
+fn has_automount(early: &[Node], mounts: &[Mount]) -> bool {
+    let sources = || early.iter().filter_map(|node| node.content.source());
+    mounts.iter().any(|mount| mount.kind == "autofs" && sources().any(|source| mount.point.starts_with(&source.path)))
 }
 
 impl<'a> Draft<'a> {
@@ -44,20 +51,32 @@ impl<'a> Draft<'a> {
     pub fn enter(self, layout: Layout<'_>) -> Result<Entered> {
         let Self { likely, built } = self;
         let is_alike = (likely.scratch, likely.is_extensible) == (layout.scratch, layout.is_extensible);
-        if !is_alike || !is_start_of(likely.nodes, layout.nodes) {
-            return super::enter(layout);
-        }
-        let builder = Builder { layout, ..built? };
         detach_from_the_host(MountPropagationFlags::PRIVATE)?;
-        builder.finish(layout.nodes.iter().filter(|node| !likely.nodes.contains(node)))
+        let mounts = mountinfo::read()?;
+        if !is_alike || !is_start_of(likely.nodes, layout.nodes) || has_automount(likely.nodes, &mounts) {
+            return Builder::new(layout)?.finish(&mounts, layout.nodes);
+        }
+        Builder { layout, ..built? }.finish(&mounts, layout.nodes.iter().filter(|node| !likely.nodes.contains(node)))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use chock_policy::plan::Content;
+    use chock_policy::plan::{Class, Content, Source};
 
     use super::*;
+
+    #[test]
+    fn an_automount_counts_only_beneath_what_was_copied() {
+        let content = Content::ReadOnly(Source { path: "/usr".into(), class: Class::System });
+        let early = [Node { target: "/usr".into(), content }];
+        let counts = |point: &str, kind: &str| {
+            let table = format!("40 20 0:30 / {point} rw,relatime shared:9 - {kind} systemd-1 rw\n");
+            has_automount(&early, &mountinfo::parse(table.as_bytes()))
+        };
+        assert!(counts("/usr/local", "autofs"));
+        assert!(!counts("/usr/local", "ext4") && !counts("/proc/sys/fs/binfmt_misc", "autofs"));
+    }
 
     #[test]
     fn a_draft_is_used_only_if_the_plan_has_all_of_it_and_nothing_above() {

@@ -33,6 +33,7 @@ use self::scratch::{ScratchArea, give_to_calls};
 use self::sources::Sources;
 use self::tree::Tree;
 use crate::identity::Identity;
+use crate::mountinfo::{self, Mount};
 use crate::mounting::{NO_PRIVILEGE, READ_ONLY, attach, new_filesystem};
 use crate::procfs::{CONTAINER_REMEDY, new_procfs};
 use crate::{During, Error, Layer, Result, sys};
@@ -120,7 +121,7 @@ fn writable_copy(mount: BorrowedFd<'_>) -> Result<OwnedFd> {
 /// pid namespace of its own.
 pub fn enter(layout: Layout<'_>) -> Result<Entered> {
     detach_from_the_host(MountPropagationFlags::PRIVATE)?;
-    Builder::new(layout)?.finish(layout.nodes)
+    Builder::new(layout)?.finish(&mountinfo::read()?, layout.nodes)
 }
 
 fn detach_from_the_host(propagation: MountPropagationFlags) -> Result<()> {
@@ -163,9 +164,8 @@ impl<'a> Builder<'a> {
         without_umask(|| nodes.into_iter().try_for_each(|node| self.place(node)))
     }
 
-    /// Places the nodes that are still missing, and enters the root.
-    fn finish<'node>(mut self, nodes: impl IntoIterator<Item = &'node Node>) -> Result<Entered> {
-        let mounts = crate::mountinfo::read()?;
+    /// Places the nodes that are still missing, and enters the root. `mounts` are the host's.
+    fn finish<'node>(mut self, mounts: &[Mount], nodes: impl IntoIterator<Item = &'node Node>) -> Result<Entered> {
         self.above_mounts = mounts.iter().flat_map(|mount| mount.point.ancestors().skip(1)).map(Into::into).collect();
         self.place_all(nodes)?;
         let Self { layout, tree, scratch, unsealed, covers, bases, .. } = self;

@@ -91,8 +91,8 @@ impl Sources {
             }
             None => matches!(kind, FileType::CharacterDevice | FileType::BlockDevice),
         };
-        let mounting = format!("mount {}", path.display());
         if !is_expected {
+            let mounting = format!("mount {}", path.display());
             return Err(Error::new(Layer::Mounts, mounting, "it is not the device that its name promises"));
         }
         // Root's calls have an id that owns nothing, and the node's own mode must stay as it is.
@@ -105,7 +105,8 @@ impl Sources {
         // A read-only mount leaves a device writable, and keeps its mode and times as they are.
         let attributes =
             MountAttrFlags::MOUNT_ATTR_RDONLY | MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NOEXEC;
-        sys::set_mount_attributes(mount.as_fd(), attributes, None, false).during(Layer::Mounts, mounting)?;
+        sys::set_mount_attributes(mount.as_fd(), attributes, None, false)
+            .during(Layer::Mounts, format_args!("restrict the mount of {}", path.display()))?;
         Ok(mount)
     }
 }

@@ -1,6 +1,6 @@
 //! Puts a BPF program together from its end, so that every jump's target is known and equal code is there only once.
 //!
-//! The kernel compiles a filter anew for each call, in a time that grows with its length.
+//! The kernel compiles a filter each time that a command installs it, in a time that grows with its length.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -34,7 +34,7 @@ pub struct Assembler {
     /// Each instruction so far, by its code, its constant and where it goes on.
     made: BTreeMap<(u16, u32, [Option<Label>; 2]), Label>,
     /// For a label that was out of reach, the latest jump to it.
-    relays: BTreeMap<Label, Label>,
+    trampolines: BTreeMap<Label, Label>,
 }
 
 /// Another program that is being copied.
@@ -85,13 +85,14 @@ impl Assembler {
         self.once((code, k, [Some(yes), Some(no)]), |this| {
             loop {
                 // A conditional jump reaches 255 instructions at most.
-                let far = match [yes, no].map(|it| u8::try_from(this.distance(*this.relays.get(&it).unwrap_or(&it)))) {
-                    [Ok(jt), Ok(jf)] => return this.push(code, k, [jt, jf]),
-                    [Err(_), _] => yes,
-                    [_, Err(_)] => no,
-                };
-                let relay = this.jump(far);
-                this.relays.insert(far, relay);
+                let far =
+                    match [yes, no].map(|it| u8::try_from(this.distance(*this.trampolines.get(&it).unwrap_or(&it)))) {
+                        [Ok(jt), Ok(jf)] => return this.push(code, k, [jt, jf]),
+                        [Err(_), _] => yes,
+                        [_, Err(_)] => no,
+                    };
+                let trampoline = this.jump(far);
+                this.trampolines.insert(far, trampoline);
             }
         })
     }

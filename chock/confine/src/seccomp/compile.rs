@@ -195,7 +195,7 @@ mod tests {
             Table::for_monitor(&[(libc::SYS_read, "read", "test"), (libc::SYS_mmap, "mmap", "test")], &[0xae80]);
         let reporting = Table::for_call(options[0]).reporting(&[libc::SYS_openat, libc::SYS_sendmsg], Mark([7, 8]));
         let everything = Table::for_call(options[1]).reporting(&Vec::from_iter(0..1024), Mark([7, 8]));
-        // No two of its calls share code, so most jumps need a relay.
+        // No two of its calls share code, so most jumps need a trampoline.
         let mut long = Table::for_call(options[0]);
         for number in 0..400_u32 {
             let cases = vec![vec![Test::equals(0, number), Test::has(1, 6)], vec![Test::equals(0, 1)]];

@@ -189,7 +189,7 @@ impl Call {
         self.kill();
     }
 
-    /// Deals with a part that is ready. Breaks once every process has gone and the supervisor has been told.
+    /// Deals with a part that is ready. Breaks once the command and all that it started have gone, and the supervisor has been told.
     pub fn tend(&mut self, watch: Watch, keeper: &mut Services<'_, '_>) -> Result<ControlFlow<()>> {
         match watch {
             Watch::Input => self.stdio.write_input(self.id, keeper.control)?,

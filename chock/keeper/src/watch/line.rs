@@ -69,7 +69,8 @@ impl Line {
         self.activity.get()
     }
 
-    /// Waits for that long, or with `None` for ever, unless the keeper has news first.
+    /// Waits for that long, or with `None` for ever, unless the keeper has news first. News ends a timed wait only
+    /// after [`GATHERING`].
     pub fn wait(&self, time: Option<Duration>) -> io::Result<()> {
         let gathering = time.unwrap_or_default().min(GATHERING);
         if !gathering.is_zero() {
