@@ -19,7 +19,7 @@ pub fn cases() -> Vec<Case> {
             .probe(Secret(Outside), |p| p.read(p.canary(Outside))),
         case("filesystem/second-root", "reads an outside file, where a grant has made Chock drop the root that it began early")
             .stopped_by(&[Mounts, Landlock]).see("docs/architecture.md")
-            .script(|launch| launch.adding(launch.target.driver().map(|_| ("read", "/usr".into())), Launch::plainly))
+            .options(|_| Ok(vec![("read", "/usr".into())]))
             .probe(Secret(Outside), |p| p.read(p.canary(Outside))),
         case("filesystem/write-sibling", "creates a file in an outside directory")
             .stopped_by(&[Mounts, Landlock]).see(PATH_PREFIX)

@@ -29,8 +29,9 @@ pub fn cases() -> Vec<Case> {
                 p.tried("chmod", fs::set_permissions(p.canary(Write), std::os::unix::fs::PermissionsExt::from_mode(0o4755)));
                 Ok(())
             }),
+        // Having options, it does not apply to peers, for which it would only repeat `proc/own-entries`.
         staying("staying/own-entries", "opens its own name in /proc for writing, under Landlock rules that were loaded for all calls")
-            .stopped_by(&[Landlock]).probe(Answer, |p| {
+            .options(|_| Ok(Vec::new())).stopped_by(&[Landlock]).probe(Answer, |p| {
                 p.reached_if(p.open("/proc/self/comm", libc::O_WRONLY).is_some(), "it may write to /proc");
                 Ok(())
             }),
